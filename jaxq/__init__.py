@@ -1,0 +1,62 @@
+"""Quantized tensors for JAX: exact integer ops that train. The names in `__all__` are the public API."""
+
+from jaxq.calibrate.choose import choose_qparams
+from jaxq.core.combinator import live
+from jaxq.core.qparams import QParams
+from jaxq.core.qtensor import QTensor
+from jaxq.core.qtype import QType, qint2, qint4, qint8, qint16, qint32, quint2, quint4, quint8, quint16
+from jaxq.core.route import differentiable
+from jaxq.ops.activations import hardtanh, leaky_relu, prelu, relu, relu6
+from jaxq.ops.arithmetic import add, add_relu, mul, sub
+from jaxq.ops.expansion import expand, quantize_blockwise_expansion
+from jaxq.ops.packing import from_onnx_bytes, pack, to_onnx_bytes, unpack
+from jaxq.ops.quantize import (
+    dequantize,
+    fake_quantize,
+    quantize,
+    quantize_per_channel,
+    quantize_per_tensor,
+    requantize,
+)
+from jaxq.ops.shape import batched, concatenate
+
+__all__ = [
+    "QParams",
+    "QTensor",
+    "QType",
+    "add",
+    "add_relu",
+    "batched",
+    "choose_qparams",
+    "concatenate",
+    "dequantize",
+    "differentiable",
+    "expand",
+    "fake_quantize",
+    "from_onnx_bytes",
+    "hardtanh",
+    "leaky_relu",
+    "live",
+    "mul",
+    "pack",
+    "prelu",
+    "qint2",
+    "qint4",
+    "qint8",
+    "qint16",
+    "qint32",
+    "quantize",
+    "quantize_blockwise_expansion",
+    "quantize_per_channel",
+    "quantize_per_tensor",
+    "quint2",
+    "quint4",
+    "quint8",
+    "quint16",
+    "relu",
+    "relu6",
+    "requantize",
+    "sub",
+    "to_onnx_bytes",
+    "unpack",
+]

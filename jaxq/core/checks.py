@@ -1,0 +1,114 @@
+"""Checks on arguments, made once, on entry."""
+
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxq.core.qtype import QType
+
+MIN_SCALE, MAX_SCALE = 2.0**-60, 2.0**30
+
+
+def is_tracer(value: Any) -> bool:
+    return isinstance(value, jax.core.Tracer)
+
+
+def as_array(value: Any, name: str) -> Any:
+    """Real numbers as a JAX or NumPy array. Host values stay on the host, where a check is free."""
+    if not isinstance(value, jax.Array | np.ndarray):
+        if not isinstance(value, int | float | complex | list | tuple | range | np.generic):
+            kind = type(value)
+            cure = "Pass a JAX or NumPy array"
+            if kind.__module__.startswith("torch"):
+                cure = "Convert it with .detach().numpy()"
+            elif kind.__name__ == "QTensor":
+                cure = "Use jaxq.dequantize(q) for its values, or jaxq.requantize(q, scale) for a new grid"
+            raise TypeError(f"{name} must be an array or a number, got {kind.__name__}. {cure}.")
+        value = jnp.asarray(value) if any(map(is_tracer, jax.tree.leaves(value))) else np.asarray(value)
+    if value.dtype.kind not in "fiub" and not any(
+        jnp.issubdtype(value.dtype, kind) for kind in (jnp.floating, jnp.integer)
+    ):
+        raise TypeError(f"{name} must hold real numbers, got {value.dtype}. Pass floats or integers.")
+    return value
+
+
+def readable(value: Any, wait: bool) -> np.ndarray | None:
+    """The values, if a check may read them. `wait` allows waiting for a device."""
+    if not isinstance(value, jax.Array):
+        return np.asarray(value)
+    return np.asarray(value) if wait and not is_tracer(value) and value.is_fully_addressable else None
+
+
+def as_scale(scale: Any, name: str, wait: bool) -> Any:
+    if type(scale) is float and MIN_SCALE <= scale <= MAX_SCALE:
+        return np.float32(scale)
+    scale = as_array(scale, name)
+    if (values := readable(scale, wait)) is not None:
+        values = values.astype(np.float64)
+        bad = ~((values >= MIN_SCALE) & (values <= MAX_SCALE))
+        if bad.any():
+            raise ValueError(
+                f"{name} must lie between 2**-60 and 2**30, got {values[bad][0]:g}. "
+                "Pass a positive step size, or let jaxq.choose_qparams(x) pick one."
+            )
+    return scale if scale.dtype == np.float32 else scale.astype(np.float32)
+
+
+def as_zero_point(zero_point: Any, dtype: QType, name: str, wait: bool) -> Any:
+    """int32, or float32 if it was given as a float, which can be learned."""
+    if type(zero_point) is int and dtype.qmin <= zero_point <= dtype.qmax:
+        return np.int32(zero_point)
+    zero_point = as_array(zero_point, name)
+    if (values := readable(zero_point, wait)) is not None:
+        check_codes(np.rint(values.astype(np.float64)), dtype, name)
+    wanted = np.float32 if jnp.issubdtype(zero_point.dtype, jnp.floating) else np.int32
+    return zero_point if zero_point.dtype == wanted else zero_point.astype(wanted)
+
+
+def check_codes(values: np.ndarray, dtype: QType, name: str) -> None:
+    for found in (values.min(), values.max()) if values.size else ():
+        if not dtype.qmin <= found.item() <= dtype.qmax:
+            raise ValueError(
+                f"{name} must lie between {dtype.qmin} and {dtype.qmax} for {dtype}, got {found.item():.10g}. "
+                "Change the value, or name a type that holds it (jaxq.quint8 holds 0 to 255)."
+            )
+
+
+def as_factor(value: Any, name: str) -> Any:
+    """A finite scalar, such as `alpha` or a slope. Python numbers stay weakly typed."""
+    array = as_array(value, name)
+    if array.ndim:
+        raise ValueError(f"{name} must be a scalar, got shape {array.shape}. For arrays use mul or prelu.")
+    if not isinstance(array, jax.Array) and not abs(float(array)) <= float(np.finfo(np.float32).max):
+        raise ValueError(f"{name} must be finite in float32, got {value}. Pass a finite number.")
+    return value
+
+
+def as_int(value: Any, name: str) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(
+            f"{name} must be a Python int, got {value!r}. Under jit, close over it or mark it static."
+        ) from None
+
+
+def as_ints(value: Any, name: str) -> tuple[int, ...]:
+    """One int or a sequence of them, as a tuple."""
+    return tuple(as_int(v, name) for v in (value if isinstance(value, tuple | list | range) else [value]))
+
+
+def as_axes(axes: Any, ndim: int, name: str = "axis") -> tuple[int, ...]:
+    """Distinct axes, counted from the front."""
+    axes = as_ints(axes, name)
+    for axis in axes:
+        if not -ndim <= axis < ndim:
+            cure = f"Use {-ndim} to {ndim - 1}" if ndim else "Leave it out"
+            raise ValueError(f"{name} {axis} is out of range for {ndim} dimensions. {cure}.")
+    positive = tuple(axis % ndim for axis in axes)
+    if len(set(positive)) < len(positive):
+        raise ValueError(f"{name} names an axis twice: {axes}. Name each once.")
+    return positive

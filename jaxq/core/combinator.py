@@ -1,0 +1,145 @@
+"""What every op is made of: an integer kernel and a float meaning, joined here.
+
+The kernel gives the codes. The meaning is the float op on real values, and only its gradient is used.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxq.core import checks
+from jaxq.core.grid import Grid
+from jaxq.core.qparams import QParams, as_qparams, fit
+from jaxq.core.qtensor import (
+    QTensor,
+    as_qtensor,
+    assemble,
+    codes_of,
+    grid_of,
+    packing_of,
+    route_of,
+    stored_codes,
+)
+from jaxq.core.qtype import qint8
+from jaxq.core.rounding import divide, round_to_codes, settle, subtract_zero_point, widen
+from jaxq.core.route import routes_travel, straight_through
+
+Operand: TypeAlias = QTensor | ArrayLike
+Scale: TypeAlias = QParams | ArrayLike
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _holds_tracer(value: Any) -> bool:
+    kind = type(value)
+    if kind is QTensor:
+        return _holds_tracer(value._data) or _holds_tracer(value._leaves)
+    if kind is QParams:
+        return _holds_tracer(value._leaves)
+    if isinstance(value, tuple):
+        return any(map(_holds_tracer, value))
+    return isinstance(value, jax.core.Tracer)
+
+
+def compiled(fn: F) -> F:
+    """`jax.jit` that routes cross. Keyword-only parameters are static."""
+    names = fn.__code__.co_varnames[fn.__code__.co_argcount :][: fn.__code__.co_kwonlyargcount]
+    jitted = jax.jit(fn, static_argnames=names)
+
+    @functools.wraps(fn)
+    def call(*args: Any, **static: Any) -> Any:
+        if not _holds_tracer(args):
+            return jitted(*args, **static)
+        with routes_travel(True):
+            return jitted(*args, **static)
+
+    return cast(F, call)
+
+
+def as_operand(value: Any, name: str) -> Any:
+    """A QTensor, an array, or a Python number, which stays weakly typed."""
+    return value if isinstance(value, QTensor | int | float) else checks.as_array(value, name)
+
+
+def output_qparams(scale: Any, zero_point: Any, dtype: Any, *operands: Any) -> QParams | None:
+    """The grid that an op's `out_` arguments name, if any."""
+    if scale is None and dtype is not None:
+        raise ValueError("out_dtype was given without out_scale. Pass both, or neither.")
+    default = next((x.dtype for x in operands if isinstance(x, QTensor)), qint8)
+    return as_qparams(scale, zero_point, dtype, default, prefix="out_")
+
+
+def integer_parts(q: QTensor) -> tuple[Array, Array]:
+    """Whole numbers, as float32, and the scales that make them real. The two broadcast."""
+    grid = grid_of(q).spread(q.shape)
+    whole = subtract_zero_point(codes_of(q), grid.zero_point)
+    if grid.multiplier is not None:
+        whole *= grid.multiplier.astype(jnp.float32)
+    return whole, grid.scale
+
+
+def real(x: Any) -> Array:
+    """An operand's float32 value, with its gradient."""
+    if not isinstance(x, QTensor):
+        return settle(widen(x))
+    whole, scale = integer_parts(x)
+    value, route = settle(whole * scale), route_of(x)
+    return value if route is None else straight_through(value, route)
+
+
+def estimate(meaning: Array, steps: Array, grid: Grid) -> Array:
+    """A float whose gradient is the straight-through estimator of rounding `meaning` onto `grid`.
+
+    `steps` is `meaning / scale` as the kernel computed it. The scale's gradient is the rounding error
+    itself, not a difference of two large sums, so it keeps its digits at 16 bits.
+    """
+    grid = grid.spread(steps.shape)
+    steps = lax.stop_gradient(steps)
+    zero_point = grid.zero_point.astype(jnp.float32)
+    rounded = jnp.round(steps)
+    code = rounded + lax.stop_gradient(zero_point)
+    bounded = jnp.clip(code, float(grid.dtype.qmin), float(grid.dtype.qmax))
+    inside = code == bounded
+    return jnp.where(inside, meaning, 0) + jnp.where(inside, rounded - steps, bounded - zero_point) * grid.step
+
+
+def from_steps(steps: Array, meaning: Array, grid: Grid) -> QTensor:
+    """The result of an op whose kernel gives `steps`: the value in units of the output's scale."""
+    zero_point = grid.spread(steps.shape).zero_point.astype(jnp.int32)
+    codes = round_to_codes(lax.stop_gradient(steps), zero_point, grid.dtype)
+    return assemble(codes, grid, estimate(meaning, steps, grid))
+
+
+def to_steps(value: Array, grid: Grid) -> Array:
+    return divide(lax.stop_gradient(value), lax.stop_gradient(grid.spread(value.shape).step))
+
+
+def from_real(value: Array, grid: Grid | QParams) -> QTensor:
+    """The result of an op that is its float meaning, quantized once."""
+    grid = fit(grid, value.shape) if isinstance(grid, QParams) else grid
+    return from_steps(to_steps(value, grid), jnp.where(value == value, value, np.float32(0)), grid)
+
+
+def finish(value: Array, out: QParams | None) -> Any:
+    """`value` on the output grid or, with none, as it is."""
+    return settle(value) if out is None else from_real(value, out)
+
+
+def live(q: QTensor) -> QTensor:
+    """Let a frozen tensor share a `scan` carry or a `cond` with a trained one, inside `differentiable`.
+
+    >>> def loss(x):
+    ...     start = jaxq.live(jaxq.QTensor(jnp.zeros(2, jnp.int8), 0.5))
+    ...     total, _ = jax.lax.scan(lambda q, _: (jaxq.add(q, x, 0.5), None), start, length=3)
+    ...     return jaxq.dequantize(total).sum()
+    >>> jax.grad(jaxq.differentiable(loss))(jnp.ones(2)).tolist()
+    [3.0, 3.0]
+    """
+    if route_of(as_qtensor(q)) is not None:
+        return q
+    return assemble(stored_codes(q), grid_of(q), real(q), packing_of(q))

@@ -1,0 +1,112 @@
+"""Which values share a scale.
+
+A grid's leaves have the data's rank. Along each axis a leaf has size 1 (shared), the data's size (one
+per index) or, on a blocked axis, one entry per block. Blocked axes are counted from the end, so what
+`vmap` or `scan` stacks is still valid.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxq.core.checks import as_axes, as_int, as_ints
+
+Shape: TypeAlias = tuple[int, ...]
+Axis: TypeAlias = int | tuple[int, ...] | None
+BlockSize: TypeAlias = Mapping[int, int] | None
+Blocks: TypeAlias = tuple[tuple[int, int], ...]  # (axis, size) pairs
+
+
+class Granularity(NamedTuple):
+    """`axis` and `block_size` as the caller named them, hashable."""
+
+    axes: tuple[int, ...] = ()
+    blocks: Blocks = ()
+
+    def layout(self, shape: Shape) -> tuple[Shape, Blocks]:
+        """The shape of the scales for data of `shape`, and the blocks with axes counted from the end."""
+        ndim = len(shape)
+        named = self.axes + tuple(axis for axis, _ in self.blocks)
+        axes = as_axes(named, ndim, "axis or block_size" if self.blocks else "axis")
+        sizes = dict(zip(axes, [1] * len(self.axes) + [size for _, size in self.blocks]))
+        counts = tuple(block_count(n, sizes[i]) if i in sizes else 1 for i, n in enumerate(shape))
+        return counts, blocks_from_end(sizes, ndim)
+
+
+def as_granularity(axis: Any, block_size: Any) -> Granularity:
+    axes = () if axis is None else as_ints(axis, "axis")
+    if block_size is None:
+        return Granularity(axes)
+    if not isinstance(block_size, Mapping):
+        raise TypeError(
+            f"block_size must map an axis to a size, got {block_size!r}. "
+            "A [K, N] kernel in groups of 32 is axis=1, block_size={0: 32}."
+        )
+    blocks = sorted((as_int(a, "block_size"), as_int(size, "block_size")) for a, size in block_size.items())
+    if any(size < 1 for _, size in blocks):
+        raise ValueError(f"block_size must be at least 1, got {dict(block_size)}. Pass a positive size.")
+    return Granularity(axes, tuple(blocks))
+
+
+def block_count(length: int, size: int) -> int:
+    return -(-length // size)
+
+
+def blocks_from_end(sizes: Mapping[int, int], ndim: int) -> Blocks:
+    """Blocks as a tensor holds them. A block of one is no block."""
+    return tuple(sorted((axis % ndim - ndim, size) for axis, size in sizes.items() if size > 1))
+
+
+def block_sizes(blocks: Blocks, ndim: int) -> Shape:
+    """The block size on every axis, 1 where there is none."""
+    return tuple(dict(blocks).get(axis - ndim, 1) for axis in range(ndim))
+
+
+def fits(leaf_shape: Shape, blocks: Blocks, shape: Shape) -> bool:
+    return (
+        len(leaf_shape) == len(shape)
+        and all(-axis <= len(shape) for axis, _ in blocks)
+        and all(
+            count in (1, block_count(length, size))
+            for count, length, size in zip(leaf_shape, shape, block_sizes(blocks, len(shape)))
+        )
+    )
+
+
+def spread(leaf: Array, blocks: Blocks, shape: Shape) -> Array:
+    """Repeat each block's entry, so that `leaf` broadcasts against data of `shape`."""
+    for axis, size in blocks:
+        if leaf.shape[axis] != 1:
+            at = axis % leaf.ndim
+            before, count, after = leaf.shape[:at], leaf.shape[at], leaf.shape[at + 1 :]
+            leaf = jnp.broadcast_to(jnp.expand_dims(leaf, at + 1), (*before, count, size, *after))
+            leaf = leaf.reshape(*before, count * size, *after)[(slice(None),) * at + (slice(shape[axis]),)]
+    return leaf
+
+
+def split_axis(x: Array, axis: int, size: int, fill: Any = 0) -> Array:
+    """`axis` as two, (blocks, size), with a short last block filled up."""
+    axis %= x.ndim
+    count = block_count(x.shape[axis], size)
+    if short := count * size - x.shape[axis]:
+        x = jnp.pad(x, [(0, short * (i == axis)) for i in range(x.ndim)], constant_values=fill)
+    return x.reshape(*x.shape[:axis], count, size, *x.shape[axis + 1 :])
+
+
+def grouped(x: Array, counts: Shape, blocks: Blocks, fill: Any = 0) -> tuple[Array, Shape]:
+    """`x` with its blocks as axes of their own, and the axes along which values share a scale.
+
+    Reducing those axes and reshaping to `counts` gives one result per scale.
+    """
+    shared: list[int] = []
+    at = 0
+    for count, size in zip(counts, block_sizes(blocks, x.ndim)):
+        if count != 1 and size > 1:
+            x = split_axis(x, at, size, fill)
+            at += 1
+        if count == 1 or size > 1:
+            shared.append(at)
+        at += 1
+    return x, tuple(shared)

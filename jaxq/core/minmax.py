@@ -1,0 +1,34 @@
+"""Grids from the lowest and highest value."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxq.core.granularity import Blocks, Granularity, Shape, grouped
+from jaxq.core.grid import Grid
+from jaxq.core.qparams import clamp_scale
+from jaxq.core.qtype import QType
+from jaxq.core.rounding import divide, round_to_codes, widen
+
+
+def finite_range(x: Array, counts: Shape, blocks: Blocks) -> tuple[Array, Array]:
+    """The range per scale. It includes zero, leaves out NaN and infinities, and has no gradient."""
+    x = widen(lax.stop_gradient(x))
+    x, shared = grouped(jnp.where(jnp.isfinite(x), x, 0), counts, blocks)
+    return x.min(shared, initial=0).reshape(counts), x.max(shared, initial=0).reshape(counts)
+
+
+def range_grid(low: Array, high: Array, dtype: QType, symmetric: bool | None, blocks: Blocks = ()) -> Grid:
+    """The grid that covers `low <= 0 <= high`. Signed types are symmetric by default."""
+    if dtype.signed if symmetric is None else symmetric:
+        middle = 0 if dtype.signed else 2 ** (dtype.bits - 1)
+        scale = clamp_scale(divide(jnp.maximum(-low, high), np.float32(dtype.qmax - middle)))
+        return Grid(scale, jnp.full((1,) * low.ndim, middle, jnp.int32), dtype, blocks)
+    scale = clamp_scale(divide(high - low, np.float32(dtype.qmax - dtype.qmin)))
+    zero_point = round_to_codes(divide(-low, scale), jnp.int32(dtype.qmin), dtype)
+    return Grid(scale, zero_point.astype(jnp.int32), dtype, blocks)
+
+
+def minmax_grid(x: Array, dtype: QType, symmetric: bool | None, named: Granularity) -> Grid:
+    counts, blocks = named.layout(x.shape)
+    return range_grid(*finite_range(x, counts, blocks), dtype, symmetric, blocks)

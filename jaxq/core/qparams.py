@@ -1,0 +1,195 @@
+"""QParams: a grid without data."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxq.core import checks, granularity
+from jaxq.core.granularity import Axis, BlockSize, Granularity, Shape
+from jaxq.core.grid import Grid
+from jaxq.core.qtype import QType, QTypeLike, as_qtype, qint8
+from jaxq.core.route import straight_through
+
+
+class QParamsStatic(NamedTuple):
+    dtype: QType
+    granularity: Granularity = Granularity()
+    # Taken from a tensor: the leaves say by their shape which axes vary, and align from the end.
+    laid_out: bool = False
+    multiplier_bits: int = 0
+
+
+class QParams:
+    """A grid: `real = (code - zero_point) * scale`. It is taken wherever a scale is.
+
+    Args:
+        scale: A scalar, one value per index along `axis`, or an array of the data's rank.
+        zero_point: Like `scale`, or one value for all. A float is rounded, and can be learned.
+        dtype: The type of the codes.
+        axis: The axis or axes with one scale per index.
+        block_size: Maps an axis to a size, for one scale per block. The last block may be short.
+
+    >>> grid = jaxq.QParams([0.5, 0.25], dtype=jaxq.qint4, axis=0)
+    >>> jaxq.quantize(jnp.ones((2, 3)), grid).int_repr.tolist()
+    [[2, 2, 2], [4, 4, 4]]
+    """
+
+    __slots__ = ("_leaves", "_static")
+    _leaves: tuple[Any, ...]  # scale, zero point and, for blockwise expansion, the multipliers
+    _static: QParamsStatic
+
+    def __init__(
+        self,
+        scale: ArrayLike,
+        zero_point: ArrayLike = 0,
+        dtype: QTypeLike = qint8,
+        *,
+        axis: Axis = None,
+        block_size: BlockSize = None,
+    ) -> None:
+        checked = make_qparams(scale, zero_point, dtype, granularity.as_granularity(axis, block_size))
+        self._leaves, self._static = tuple(map(jnp.asarray, checked._leaves)), checked._static
+
+    @property
+    def scale(self) -> Array:
+        """The step between two codes."""
+        scale, _, *multiplier = self._leaves
+        return multiplier[0].astype(jnp.float32) * scale if multiplier else scale
+
+    @property
+    def zero_point(self) -> Array:
+        """The code of real zero."""
+        return self._leaves[1]
+
+    @property
+    def dtype(self) -> QType:
+        """The type of the codes."""
+        return self._static.dtype
+
+    def __repr__(self) -> str:
+        axes, blocks = self._static.granularity
+        named = (f", axis={axes}" if axes else "") + (f", block_size={dict(blocks)}" if blocks else "")
+        scale, zero_point = map(summarize, self._leaves[:2])
+        return f"QParams(scale={scale}, zero_point={zero_point}, dtype={self.dtype}{named})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return unflatten_qparams, (self._static, self._leaves)
+
+
+def unflatten_qparams(static: QParamsStatic, leaves: Any) -> QParams:
+    qparams = object.__new__(QParams)
+    qparams._leaves, qparams._static = tuple(leaves), static
+    return qparams
+
+
+_KEYS = tuple(map(jax.tree_util.GetAttrKey, ("scale", "zero_point", "multiplier")))
+jax.tree_util.register_pytree_with_keys(
+    QParams,
+    lambda p: (tuple(zip(_KEYS, p._leaves)), p._static),
+    unflatten_qparams,
+    lambda p: (p._leaves, p._static),
+)
+
+
+def summarize(leaf: Any) -> str:
+    """A leaf in a few words: its value, its range, or what stands in for it."""
+    if not isinstance(leaf, jax.Array | np.ndarray | np.generic):
+        return repr(leaf)
+    values = checks.readable(leaf, wait=True)
+    if values is None or not values.size or values.dtype == jax.dtypes.float0:
+        return f"{leaf.dtype}{list(leaf.shape)}"
+    low, high = f"{values.min():.6g}", f"{values.max():.6g}"
+    return low if low == high else f"{low}..{high}"
+
+
+def make_qparams(
+    scale: Any, zero_point: Any, dtype: Any, named: Granularity, prefix: str = "", wait: bool = True
+) -> QParams:
+    """Checked QParams whose host values stay on the host. `prefix` starts the arguments' names."""
+    dtype = as_qtype(dtype, f"{prefix}dtype")
+    scale = checks.as_scale(scale, f"{prefix}scale", wait)
+    zero_point = checks.as_zero_point(zero_point, dtype, f"{prefix}zero_point", wait)
+    return unflatten_qparams(QParamsStatic(dtype, named), (scale, zero_point))
+
+
+def as_qparams(
+    scale: Any,
+    zero_point: Any,
+    dtype: Any,
+    default_dtype: QType = qint8,
+    named: Granularity = Granularity(),  # noqa: B008 (immutable)
+    prefix: str = "",
+) -> QParams | None:
+    """The grid that a function's arguments name, if any. Those of ops (`out_`) never wait for a device."""
+    if scale is None:
+        if zero_point is not None:
+            raise ValueError(f"{prefix}zero_point was given without {prefix}scale. Pass both, or neither.")
+        return None
+    if isinstance(scale, QParams):
+        other_type = dtype is not None and as_qtype(dtype, f"{prefix}dtype") != scale.dtype
+        if zero_point is not None or other_type or named != Granularity():
+            raise ValueError(
+                f"{prefix}scale is a QParams, which already sets the zero point, type and granularity. "
+                "Leave those arguments out, or pass a bare scale."
+            )
+        return scale
+    zero_point, dtype = 0 if zero_point is None else zero_point, default_dtype if dtype is None else dtype
+    return make_qparams(scale, zero_point, dtype, named, prefix, wait=not prefix)
+
+
+def from_grid(grid: Grid) -> QParams:
+    if not grid.blocks and all(count == 1 for count in grid.counts):
+        static = QParamsStatic(grid.dtype, multiplier_bits=grid.multiplier_bits)
+        return unflatten_qparams(static, [leaf.reshape(()) for leaf in grid.leaves])
+    static = QParamsStatic(grid.dtype, Granularity(blocks=grid.blocks), True, grid.multiplier_bits)
+    return unflatten_qparams(static, grid.leaves)
+
+
+def fit(qparams: QParams, shape: Shape) -> Grid:
+    """The grid for data of `shape`, with traced values brought into range.
+
+    A float zero point stays a float, rounded, so that its gradient passes.
+    """
+    dtype, named, laid_out, multiplier_bits = qparams._static
+    counts, blocks = named.layout(shape)
+
+    def lay_out(leaf: Any, name: str) -> Array:
+        leaf = jnp.asarray(leaf)
+        found = leaf.shape
+        if leaf.size == 1 and (name != "scale" or not named.axes or leaf.ndim == 0):
+            return leaf.reshape((1,) * len(shape))
+        if laid_out and leaf.ndim < len(shape):
+            leaf = leaf.reshape((1,) * (len(shape) - leaf.ndim) + found)
+        elif leaf.ndim != len(shape) and [n for n in found if n != 1] == [n for n in counts if n != 1]:
+            leaf = leaf.reshape(counts)
+        if not granularity.fits(leaf.shape, blocks, shape) or (
+            named.axes and any(n not in (1, count) for n, count in zip(leaf.shape, counts))
+        ):
+            cure = f"That axis and block_size need shape {counts}"
+            if not named.axes:
+                cure = "Name the axis that it runs along, as in QParams(scale, axis=-1), or pass a scalar"
+            raise ValueError(f"{name} of shape {found} does not fit data of shape {shape}. {cure}.")
+        return leaf
+
+    scale, zero_point, *multiplier = map(lay_out, qparams._leaves, ("scale", "zero_point", "multiplier"))
+    if jnp.issubdtype(zero_point.dtype, jnp.floating):
+        zero_point = zero_point.astype(jnp.float32)
+        # The highest int32 is no float32.
+        high = min(dtype.qmax, 2**31 - 128)
+        rounded = jnp.clip(jnp.round(jnp.nan_to_num(zero_point)), float(dtype.qmin), float(high))
+        zero_point = straight_through(rounded, zero_point)
+    else:
+        zero_point = jnp.clip(zero_point.astype(jnp.int32), np.int32(dtype.qmin), np.int32(dtype.qmax))
+    # Straight through, so that a learned scale that stepped out of range can come back.
+    scale = scale.astype(jnp.float32)
+    scale = straight_through(clamp_scale(scale), scale)
+    return Grid(scale, zero_point, dtype, blocks, multiplier[0] if multiplier else None, multiplier_bits)
+
+
+def clamp_scale(scale: Array) -> Array:
+    """Into the allowed range; NaN becomes the smallest scale."""
+    return jnp.where(scale > checks.MIN_SCALE, jnp.minimum(scale, checks.MAX_SCALE), checks.MIN_SCALE)

@@ -1,0 +1,268 @@
+"""QTensor: integer codes with their grid."""
+
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxq.core import checks, granularity
+from jaxq.core.granularity import Axis, Blocks, BlockSize, Shape
+from jaxq.core.grid import Grid
+from jaxq.core.packing import Packing, unpack_codes, unpacked_shape
+from jaxq.core.qparams import QParams, as_qparams, fit, from_grid, summarize
+from jaxq.core.qtype import QType, QTypeLike, as_qtype, storage_dtype
+from jaxq.core.route import Routed, guard_lost_route, refuse_gradient, routes_travel
+
+
+class QTensorStatic(NamedTuple):
+    dtype: QType
+    blocks: Blocks = ()
+    multiplier_bits: int = 0
+    packing: Packing | None = None
+
+
+class QTensor:
+    """An immutable pytree of integer codes and their grid: `real = (int_repr - zero_point) * scale`.
+
+    This wraps codes that you already have; `quantize` makes them from floats. `scale` may be a `QParams`,
+    and the other arguments are as there. `dtype` defaults to the type of `int_repr`.
+
+    It indexes, reshapes and transposes like an array. `+`, `-`, `*` and `@` return float32.
+
+    >>> q = jaxq.QTensor(jnp.array([2, 4], jnp.int8), 0.5)
+    >>> jaxq.dequantize(q).tolist()
+    [1.0, 2.0]
+    """
+
+    __slots__ = ("_data", "_leaves", "_static")
+    _data: Any  # the stored codes, or those and their route
+    _leaves: tuple[Any, ...]  # the grid's
+    _static: QTensorStatic
+
+    def __init__(
+        self,
+        int_repr: ArrayLike,
+        scale: ArrayLike | QParams,
+        zero_point: ArrayLike = 0,
+        dtype: QTypeLike | None = None,
+        *,
+        axis: Axis = None,
+        block_size: BlockSize = None,
+    ) -> None:
+        codes = checks.as_array(int_repr, "int_repr")
+        if not jnp.issubdtype(codes.dtype, jnp.integer):
+            raise TypeError(f"int_repr must hold integers, got {codes.dtype}. For floats use jaxq.quantize(x, scale).")
+        if not isinstance(scale, QParams):
+            dtype = as_qtype(codes.dtype, "int_repr's type, or dtype,") if dtype is None else dtype
+        unset = isinstance(scale, QParams) and isinstance(zero_point, int) and zero_point == 0
+        named = granularity.as_granularity(axis, block_size)
+        qparams = as_qparams(scale, None if unset else zero_point, dtype, named=named)
+        if qparams is None:
+            raise TypeError("scale must be a number, an array or a QParams, got None. Pass the codes' scale.")
+        grid = fit(qparams, codes.shape)
+        codes = _as_codes(codes, grid.dtype)
+        route = None
+        if grid.zero_point.dtype != jnp.int32 and checks.is_tracer(grid.zero_point):
+            full = grid.spread(codes.shape)
+            route = (codes.astype(jnp.float32) - full.zero_point) * full.step
+        built = assemble(codes, grid, route)
+        self._data, self._leaves, self._static = built._data, built._leaves, built._static
+
+    @property
+    def int_repr(self) -> Array:
+        """The codes, one per element even if the tensor is packed."""
+        floats = [leaf for leaf in (route_of(self), self._leaves[0]) if checks.is_tracer(leaf)]
+        return refuse_gradient(codes_of(self), *floats) if floats else codes_of(self)
+
+    @property
+    def scale(self) -> Array:
+        """A scalar if per tensor. Otherwise it has the data's rank, with one entry per channel or block."""
+        return self._per_grid(self.qparams.scale)
+
+    @property
+    def zero_point(self) -> Array:
+        """int32, shaped like `scale`."""
+        return self._per_grid(self.qparams.zero_point)
+
+    def _per_grid(self, leaf: Array) -> Array:
+        return jnp.broadcast_to(leaf, grid_of(self).counts) if leaf.ndim else leaf
+
+    @property
+    def qparams(self) -> QParams:
+        """The grid, to quantize other values with."""
+        return from_grid(grid_of(self))
+
+    @property
+    def dtype(self) -> QType:
+        """The type of the codes."""
+        return self._static.dtype
+
+    @property
+    def shape(self) -> Shape:
+        """The shape of the values."""
+        stored, packing = tuple(stored_codes(self).shape), self._static.packing
+        return stored if packing is None else unpacked_shape(stored, self.dtype, packing)
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        """The number of values."""
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes held: codes, scales and zero points."""
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in (stored_codes(self), *self._leaves))
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("A 0-d QTensor has no len(). Use q.size.")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator["QTensor"]:
+        return (self[i] for i in range(len(self)))
+
+    def __repr__(self) -> str:
+        stored = stored_codes(self)
+        try:
+            head = f"{self.dtype}{list(self.shape)}, {grid_of(self).describe()}"
+        except (AttributeError, TypeError, ValueError):  # JAX fills leaves with placeholders
+            return f"QTensor({self.dtype}, leaves={(stored, *self._leaves)})"
+        head += ", packed" if self._static.packing else ""
+        head += f", scale={summarize(self._leaves[0])}, zero_point={summarize(self._leaves[1])}"
+        if not isinstance(stored, jax.Array | np.ndarray) or checks.is_tracer(stored):
+            return f"QTensor({head})"
+        with jax.ensure_compile_time_eval():
+            codes = checks.readable(codes_of(self), wait=True) if stored.dtype.kind in "iu" else None
+        if codes is None:
+            return f"QTensor({head})"
+        lines = np.array2string(codes, threshold=64, edgeitems=3 if self.ndim < 3 else 2).splitlines()
+        shown = lines if len(lines) <= 16 else [*lines[:15], " ..."]
+        return f"QTensor({head}, int_repr=\n" + "\n".join(shown) + ")"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return unflatten_qtensor, (self._static, (stored_codes(self), *self._leaves))
+
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError("A QTensor is never dequantized silently. Use jaxq.dequantize(q) or q.int_repr.")
+
+    def __bool__(self) -> NoReturn:
+        self.__array__()
+
+    __array_ufunc__ = None  # so that `numpy_array + q` comes to us
+
+    if TYPE_CHECKING:  # jaxq.ops.operators defines these
+
+        def __getitem__(self, index: Any) -> "QTensor": ...
+        def reshape(self, *shape: Any) -> "QTensor": ...
+        def transpose(self, *axes: Any) -> "QTensor": ...
+        @property
+        def T(self) -> "QTensor": ...
+        def __add__(self, other: Any) -> Array: ...
+        def __radd__(self, other: Any) -> Array: ...
+        def __sub__(self, other: Any) -> Array: ...
+        def __rsub__(self, other: Any) -> Array: ...
+        def __mul__(self, other: Any) -> Array: ...
+        def __rmul__(self, other: Any) -> Array: ...
+        def __matmul__(self, other: Any) -> Array: ...
+        def __rmatmul__(self, other: Any) -> Array: ...
+
+
+def _as_codes(codes: Any, dtype: QType) -> Array:
+    """Integers in the type's storage. Traced ones cannot be checked, so they saturate."""
+    held = jnp.iinfo(codes.dtype)
+    if held.min < dtype.qmin or held.max > dtype.qmax:
+        if held.bits < 8:
+            codes = codes.astype(np.int8)
+        if (values := checks.readable(codes, wait=True)) is not None:
+            checks.check_codes(values, dtype, "int_repr")
+        else:
+            bounds = np.array([max(held.min, dtype.qmin), min(held.max, dtype.qmax)], codes.dtype)
+            codes = jnp.clip(codes, *bounds)
+    return jnp.asarray(codes.astype(storage_dtype(dtype), copy=False))
+
+
+def assemble(stored: Array, grid: Grid, route: Array | None = None, packing: Packing | None = None) -> QTensor:
+    """A QTensor from valid parts. The route is kept only where a gradient may need it."""
+    if grid.zero_point.dtype != jnp.int32:
+        grid = grid._replace(zero_point=grid.zero_point.astype(jnp.int32))
+    routed = route is not None and (checks.is_tracer(route) or routes_travel.value)
+    static = QTensorStatic(grid.dtype, grid.blocks, grid.multiplier_bits, packing)
+    return unflatten_qtensor(static, (Routed(stored, route) if routed else stored, *grid.leaves))
+
+
+def stored_codes(q: QTensor) -> Array:
+    """The codes as they are held, packed or not."""
+    return q._data.codes if type(q._data) is Routed else q._data
+
+
+def route_of(q: QTensor) -> Array | None:
+    return q._data.route if type(q._data) is Routed else None
+
+
+def packing_of(q: QTensor) -> Packing | None:
+    return q._static.packing
+
+
+def codes_of(q: QTensor) -> Array:
+    """One code per element, for code that takes care of the gradient itself."""
+    packing = q._static.packing
+    return stored_codes(q) if packing is None else unpack_codes(stored_codes(q), q.dtype, packing)
+
+
+def grid_of(q: QTensor) -> Grid:
+    dtype, blocks, multiplier_bits, _ = q._static
+    for leaf in q._leaves:
+        if not granularity.fits(leaf.shape, blocks, q.shape):
+            raise ValueError(
+                f"This QTensor's scales of shape {leaf.shape} do not fit its data of shape {q.shape}. "
+                "Map or shard a tensor with its scales: see jaxq.batched and jaxq.partition_specs."
+            )
+    scale, zero_point, *multiplier = q._leaves
+    return Grid(scale, zero_point, dtype, blocks, multiplier[0] if multiplier else None, multiplier_bits)
+
+
+def as_qtensor(q: Any, name: str = "q") -> QTensor:
+    if not isinstance(q, QTensor):
+        raise TypeError(
+            f"{name} must be a QTensor, got {type(q).__name__}. Make one with jaxq.quantize(x, scale), "
+            "or use jax.numpy and jax.nn on floats."
+        )
+    return q
+
+
+def unflatten_qtensor(static: QTensorStatic, children: Any) -> QTensor:
+    q = object.__new__(QTensor)
+    q._data, q._leaves, q._static = children[0], tuple(children[1:]), static
+    return q
+
+
+def _flatten(q: QTensor) -> tuple[tuple[Any, ...], QTensorStatic]:
+    # Decided by where we are now, not by where the tensor was made. A placeholder route stays, since
+    # JAX expects the structure that it built.
+    data, leaves = q._data, q._leaves
+    if type(data) is Routed and not routes_travel.value and isinstance(data.route, jax.Array | np.ndarray):
+        if checks.is_tracer(data.route):
+            leaves = (guard_lost_route(leaves[0], data.route), *leaves[1:])
+        data = data.codes
+    return (data, *leaves), q._static
+
+
+_KEYS = tuple(map(jax.tree_util.GetAttrKey, ("int_repr", "scale", "zero_point", "multiplier")))
+
+
+def _flatten_with_keys(q: QTensor) -> tuple[tuple[Any, ...], QTensorStatic]:
+    children, static = _flatten(q)
+    return tuple(zip(_KEYS, children)), static
+
+
+jax.tree_util.register_pytree_with_keys(QTensor, _flatten_with_keys, unflatten_qtensor, _flatten)

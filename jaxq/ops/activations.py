@@ -1,0 +1,130 @@
+"""Elementwise ops of one tensor. Without an output grid they keep the tensor's."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxq.core import checks
+from jaxq.core.combinator import (
+    Operand,
+    Scale,
+    as_operand,
+    compiled,
+    estimate,
+    from_real,
+    output_qparams,
+    real,
+    to_steps,
+)
+from jaxq.core.qparams import QParams
+from jaxq.core.qtensor import QTensor, as_qtensor, assemble, codes_of, grid_of
+
+
+def relu(q: QTensor) -> QTensor:
+    """`max(int_repr, zero_point)`, on the integers.
+
+    >>> jaxq.relu(jaxq.quantize(jnp.array([-1.0, 1.0]), 0.5, 3)).int_repr.tolist()
+    [3, 5]
+    """
+    return _relu(as_qtensor(q))
+
+
+def relu6(q: QTensor) -> QTensor:
+    """`hardtanh(q, 0, 6)`."""
+    return _hardtanh(as_qtensor(q), 0.0, 6.0)
+
+
+def hardtanh(q: QTensor, min_val: ArrayLike = -1.0, max_val: ArrayLike = 1.0) -> QTensor:
+    """Clip the codes to those of `min_val` and `max_val`.
+
+    >>> jaxq.hardtanh(jaxq.quantize(jnp.array([-3.0, 0.5, 3.0]), 0.5)).int_repr.tolist()
+    [-2, 1, 2]
+    """
+    low, high = checks.as_array(min_val, "min_val"), checks.as_array(max_val, "max_val")
+    on_host = [bound for bound in (low, high) if not isinstance(bound, jax.Array)]
+    if low.ndim or high.ndim or (on_host and not on_host[0] <= on_host[-1]):
+        raise ValueError(f"min_val and max_val must be scalars in order, got {min_val} and {max_val}. Fix them.")
+    return _hardtanh(as_qtensor(q), low, high)
+
+
+def leaky_relu(
+    q: QTensor,
+    negative_slope: ArrayLike = 0.01,
+    out_scale: Scale | None = None,
+    out_zero_point: ArrayLike | None = None,
+) -> QTensor:
+    """`x` where it is not negative, else `negative_slope * x`.
+
+    >>> jaxq.leaky_relu(jaxq.quantize(jnp.array([-4.0, 4.0]), 1.0), 0.25).int_repr.tolist()
+    [-1, 4]
+    """
+    out = output_qparams(out_scale, out_zero_point, None, as_qtensor(q))
+    return _prelu(q, checks.as_factor(negative_slope, "negative_slope"), out, axis=None)
+
+
+def prelu(
+    q: QTensor,
+    weight: Operand,
+    out_scale: Scale | None = None,
+    out_zero_point: ArrayLike | None = None,
+    *,
+    axis: int | None = None,
+) -> QTensor:
+    """`leaky_relu` with one slope, or one per channel. `weight` is float or a QTensor.
+
+    With no `axis`, the channel axis is whichever of 1 (PyTorch) and -1 (Flax) fits. If both do, name it.
+
+    >>> q = jaxq.quantize(jnp.array([[-4.0, -4.0]]), 1.0)
+    >>> jaxq.prelu(q, jnp.array([0.25, 0.5])).int_repr.tolist()
+    [[-1, -2]]
+    """
+    out = output_qparams(out_scale, out_zero_point, None, as_qtensor(q))
+    axis = None if axis is None else checks.as_axes(checks.as_int(axis, "axis"), q.ndim)[0]
+    return _prelu(q, as_operand(weight, "weight"), out, axis=axis)
+
+
+@compiled
+def _relu(q: QTensor) -> QTensor:
+    codes, grid = codes_of(q), grid_of(q)
+    floor = grid.spread(q.shape).zero_point.astype(codes.dtype)
+    return assemble(jnp.maximum(codes, floor), grid, jax.nn.relu(real(q)))
+
+
+@compiled
+def _hardtanh(q: QTensor, low: Any, high: Any) -> QTensor:
+    x, grid, low, high = real(q), grid_of(q), real(low), real(high)
+    full = grid.spread(q.shape)
+    floor, ceiling = (codes_of(from_real(jnp.broadcast_to(b, full.counts), full)) for b in (low, high))
+    # No gradient on a bound, like relu at zero.
+    meaning = jnp.where(x <= low, low, jnp.where(x >= high, high, x))
+    route = estimate(meaning, to_steps(meaning, grid), grid)
+    return assemble(jnp.minimum(jnp.maximum(codes_of(q), floor), ceiling), grid, route)
+
+
+@compiled
+def _prelu(q: QTensor, weight: Any, out: QParams | None, *, axis: int | None) -> QTensor:
+    x, slopes = real(q), real(weight)
+    if slopes.size == 1:
+        slopes = slopes.reshape(())
+    else:
+        axis = _channel_axis(q.shape, slopes.shape, axis)
+        slopes = slopes.reshape([n if i == axis else 1 for i, n in enumerate(q.shape)])
+    return from_real(jnp.where(x >= 0, x, slopes * x), grid_of(q) if out is None else out)
+
+
+def _channel_axis(shape: tuple[int, ...], weight_shape: tuple[int, ...], axis: int | None) -> int:
+    allowed = {1, len(shape) - 1} if axis is None else {axis}
+    fitting = [i for i in allowed if 0 <= i < len(shape) and weight_shape == (shape[i],)]
+    if len(fitting) > 1:
+        raise ValueError(
+            f"weight of shape {weight_shape} fits both axis 1 and axis -1 of shape {shape}. "
+            "Pass axis=1 (PyTorch's layout) or axis=-1 (Flax's)."
+        )
+    if not fitting:
+        raise ValueError(
+            f"weight of shape {weight_shape} does not fit axis {'1 or -1' if axis is None else axis} of shape "
+            f"{shape}. Pass one slope, or a vector with one per channel and that channel's axis."
+        )
+    return fitting[0]

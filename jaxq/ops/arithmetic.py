@@ -1,0 +1,153 @@
+"""Elementwise ops of two operands."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxq.core import checks
+from jaxq.core.combinator import (
+    Operand,
+    Scale,
+    as_operand,
+    compiled,
+    finish,
+    from_steps,
+    integer_parts,
+    output_qparams,
+    real,
+)
+from jaxq.core.qparams import QParams, fit
+from jaxq.core.qtensor import QTensor
+from jaxq.core.qtype import QTypeLike
+from jaxq.core.rounding import divide, settle
+
+
+def add(
+    a: Operand,
+    b: Operand,
+    out_scale: Scale | None = None,
+    out_zero_point: ArrayLike | None = None,
+    *,
+    alpha: ArrayLike = 1,
+    out_dtype: QTypeLike | None = None,
+) -> Any:
+    """`a + alpha * b`: a QTensor on the output grid or, with none, float32.
+
+    The operands broadcast, may differ in type and granularity, and may be plain arrays or numbers.
+    `out_dtype` defaults to the first quantized operand's. Two plain operands with no grid follow JAX's type
+    promotion.
+
+    >>> a, b = jaxq.quantize(jnp.array([1.0, 2.0]), 0.5), jaxq.quantize(jnp.array([0.25, 0.5]), 0.25)
+    >>> jaxq.add(a, b, 0.25).int_repr.tolist()
+    [5, 10]
+    """
+    return _add(*_arguments(a, b, out_scale, out_zero_point, out_dtype), _as_alpha(alpha))
+
+
+def add_relu(
+    a: Operand,
+    b: Operand,
+    out_scale: Scale | None = None,
+    out_zero_point: ArrayLike | None = None,
+    *,
+    alpha: ArrayLike = 1,
+    out_dtype: QTypeLike | None = None,
+) -> Any:
+    """`max(a + alpha * b, 0)`, with the arguments of `add`."""
+    return _add(*_arguments(a, b, out_scale, out_zero_point, out_dtype), _as_alpha(alpha), relu=True)
+
+
+def sub(
+    a: Operand,
+    b: Operand,
+    out_scale: Scale | None = None,
+    out_zero_point: ArrayLike | None = None,
+    *,
+    alpha: ArrayLike = 1,
+    out_dtype: QTypeLike | None = None,
+) -> Any:
+    """`a - alpha * b`, with the arguments of `add`."""
+    return _add(*_arguments(a, b, out_scale, out_zero_point, out_dtype), _as_alpha(alpha), subtract=True)
+
+
+def mul(
+    a: Operand,
+    b: Operand,
+    out_scale: Scale | None = None,
+    out_zero_point: ArrayLike | None = None,
+    *,
+    out_dtype: QTypeLike | None = None,
+) -> Any:
+    """`a * b`: a QTensor on the output grid or, with none, float32. The operands are as in `add`.
+
+    >>> jaxq.mul(jaxq.quantize(jnp.array([1.0, 2.0]), 0.5), 3, 1.0).int_repr.tolist()
+    [3, 6]
+    """
+    return _mul(*_arguments(a, b, out_scale, out_zero_point, out_dtype))
+
+
+def _arguments(a: Any, b: Any, scale: Any, zero_point: Any, dtype: Any) -> tuple[Any, Any, QParams | None]:
+    a, b = as_operand(a, "a"), as_operand(b, "b")
+    return a, b, output_qparams(scale, zero_point, dtype, a, b)
+
+
+def _as_alpha(alpha: Any) -> Any:
+    return None if type(alpha) is int and alpha == 1 else checks.as_factor(alpha, "alpha")
+
+
+def _broadcast_shape(a: Any, b: Any) -> tuple[int, ...]:
+    try:
+        return jnp.broadcast_shapes(a.shape, b.shape)
+    except ValueError:
+        raise ValueError(
+            f"a of shape {a.shape} and b of shape {b.shape} do not broadcast. "
+            "Counted from the end, each axis must be equal or 1: reshape one of them."
+        ) from None
+
+
+@compiled
+def _add(a: Any, b: Any, out: QParams | None, alpha: Any, *, subtract: bool = False, relu: bool = False) -> Any:
+    shape = _broadcast_shape(a, b)
+    quantized = isinstance(a, QTensor), isinstance(b, QTensor)
+    if out is None and not any(quantized):
+        total = _add_plain(a, b, alpha, subtract)
+        return jax.nn.relu(total) if relu else total
+
+    factor = jnp.float32(1) if alpha is None else real(alpha)
+    factor = -factor if subtract else factor
+    meaning = real(a) + settle(factor * real(b))
+    meaning = jax.nn.relu(meaning) if relu else meaning
+    if out is None or not all(quantized):
+        return finish(meaning, out)
+
+    grid = fit(out, shape)
+    (whole_a, scale_a), (whole_b, scale_b) = integer_parts(a), integer_parts(b)
+    scale_a, scale_b, scale_out, factor = lax.stop_gradient((scale_a, scale_b, grid.spread(shape).step, factor))
+    # Finite, so that a code at its zero point adds 0 and not NaN.
+    b_over_a = jnp.clip(divide(settle(factor * scale_b), scale_a), -3e38, 3e38)
+    total = whole_a + settle(whole_b * b_over_a)
+    total = jnp.where(total > 0, total, np.float32(0)) if relu else total
+    return from_steps(settle(total * divide(scale_a, scale_out)), meaning, grid)
+
+
+def _add_plain(a: Array, b: Array, alpha: Array | None, subtract: bool) -> Array:
+    if alpha is not None:
+        floats = [jnp.issubdtype(x.dtype, jnp.floating) for x in (alpha, a, b)]
+        if floats == [True, False, False]:
+            raise TypeError(
+                f"alpha is a float but the operands are {a.dtype} and {b.dtype}. "
+                "Pass an integer alpha, or cast an operand to float."
+            )
+        b = alpha * b
+        b = settle(b) if b.dtype == jnp.float32 and not b.weak_type else b
+    return a - b if subtract else a + b
+
+
+@compiled
+def _mul(a: Any, b: Any, out: QParams | None) -> Any:
+    _broadcast_shape(a, b)
+    return finish(real(a) * real(b), out)

@@ -1,0 +1,84 @@
+"""Blockwise expansion: a block's scale is a small integer times its channel's float scale."""
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxq.core import checks
+from jaxq.core.combinator import compiled, from_real, integer_parts
+from jaxq.core.granularity import Granularity, as_granularity, blocks_from_end
+from jaxq.core.grid import Grid, multiplier_dtype
+from jaxq.core.minmax import minmax_grid
+from jaxq.core.qparams import clamp_scale
+from jaxq.core.qtensor import QTensor, as_qtensor, assemble, grid_of, route_of
+from jaxq.core.qtype import QType, QTypeLike, as_qtype, qint4, qint8, qint16, storage_dtype
+from jaxq.core.rounding import divide, widen
+
+
+def quantize_blockwise_expansion(
+    x: ArrayLike,
+    *,
+    axis: int,
+    block_size: int | dict[int, int],
+    dtype: QTypeLike = qint4,
+    multiplier_bits: int = 4,
+) -> QTensor:
+    """Low-bit codes, a multiplier from 1 to `2**multiplier_bits` per block, and a float scale per channel.
+
+    This is Qualcomm's LPBQ. Block scales are min-max, and codes are rounded against the final two-level
+    scale.
+
+    Args:
+        x: The weights.
+        axis: The output-channel axis.
+        block_size: Maps the input-channel axis to a size, such as `{2: 32}` for an HWIO kernel. For a matrix,
+            the size alone will do. Other axes share a block's multiplier.
+        dtype: A signed type.
+        multiplier_bits: With the bits of `dtype`, 16 at most.
+
+    >>> w = jnp.array([[7.0, -3.0, 0.875, 0.25]])
+    >>> q = jaxq.quantize_blockwise_expansion(w, axis=0, block_size={1: 2})
+    >>> q.int_repr.tolist(), jaxq.expand(q).int_repr.tolist()
+    ([[7, -3, 7, 2]], [[112, -48, 14, 4]])
+    """
+    weights, qtype = checks.as_array(x, "x"), as_qtype(dtype)
+    (axis,) = checks.as_axes(checks.as_int(axis, "axis"), weights.ndim)
+    if isinstance(block_size, int) and weights.ndim == 2:
+        block_size = {1 - axis: block_size}
+    named, bits = as_granularity(axis, block_size), checks.as_int(multiplier_bits, "multiplier_bits")
+    if not named.blocks:
+        raise ValueError(f"block_size must name the input-channel axis, as in {{1: 32}}, got {block_size}.")
+    if not qtype.signed or not 1 <= bits <= 16 - qtype.bits:
+        raise ValueError(
+            f"dtype={qtype} with multiplier_bits={bits} does not expand to int8 or int16. "
+            "Use a signed type, and 1 or more multiplier bits that make 16 bits at most with it."
+        )
+    return _quantize(weights, named=named, dtype=qtype, bits=bits)
+
+
+@compiled
+def _quantize(x: Array, *, named: Granularity, dtype: QType, bits: int) -> QTensor:
+    grid = minmax_grid(x, dtype, True, named)
+    others = tuple(axis for axis in range(x.ndim) if axis not in named.axes)
+    channel = clamp_scale(grid.scale.max(others, keepdims=True, initial=0) * 2.0**-bits)
+    multiplier = jnp.clip(jnp.round(divide(grid.scale, channel)), 1, 2**bits).astype(multiplier_dtype(bits))
+    return from_real(widen(x), grid._replace(scale=channel, multiplier=multiplier, multiplier_bits=bits))
+
+
+def expand(q: QTensor) -> QTensor:
+    """The per-channel int8 or int16 tensor with the same values as a blockwise expansion."""
+    if grid_of(as_qtensor(q)).multiplier is None:
+        raise ValueError(
+            f"q is {grid_of(q).describe()}, with no multipliers to expand. "
+            "Make it with quantize_blockwise_expansion, or use requantize."
+        )
+    return _expand(q)
+
+
+@compiled
+def _expand(q: QTensor) -> QTensor:
+    grid = grid_of(q)
+    dtype = qint8 if grid.dtype.bits + grid.multiplier_bits <= 8 else qint16
+    blocks = blocks_from_end({axis: size for axis, size in grid.blocks if grid.scale.shape[axis] != 1}, q.ndim)
+    expanded = Grid(grid.scale, jnp.zeros((1,) * q.ndim, jnp.int32), dtype, blocks)
+    return assemble(integer_parts(q)[0].astype(storage_dtype(dtype)), expanded, route_of(q))

@@ -1,0 +1,127 @@
+"""NumPy indexing of codes and their scales. A gather reads only the rows that it returns."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxq.core import checks
+from jaxq.core.combinator import compiled
+from jaxq.core.granularity import Shape, block_count, block_sizes, blocks_from_end
+from jaxq.core.packing import Packing
+from jaxq.core.qtensor import QTensor, grid_of, packing_of
+from jaxq.ops.shape import moved
+
+# In a static index, which holds a range for each slice, this stands for the next index array.
+_ARRAY = "array"
+
+
+def getitem(q: QTensor, index: Any) -> QTensor:
+    entries = _entries(index, q.shape)
+    static: list[Any] = []
+    arrays, lengths = [], iter(q.shape)
+    for entry in entries:
+        if entry is None or entry is ...:
+            static.append(entry)
+            continue
+        length = next(lengths)
+        if isinstance(entry, slice):
+            bounds = (entry.start, entry.stop, entry.step)
+            static.append(range(length)[slice(*(b if b is None else checks.as_int(b, "slice") for b in bounds))])
+            continue
+        if not isinstance(entry, jax.Array) and entry.size and not -length <= entry.min() <= entry.max() < length:
+            raise IndexError(f"index {entry} is out of range for an axis of {length}. Use {-length} to {length - 1}.")
+        static.append(_ARRAY)
+        arrays.append(entry)
+    return _getitem(q, tuple(arrays), static=tuple(static))
+
+
+def _entries(index: Any, shape: Shape) -> list[Any]:
+    """A slice or an integer array for every axis, between any `None` and an `...` that stands for no axis."""
+    given: list[Any] = [
+        entry if entry is None or entry is ... or isinstance(entry, slice) else checks.as_array(entry, "index")
+        for entry in (index if isinstance(index, tuple) else (index,))
+    ]
+    arrays = [entry for entry in given if hasattr(entry, "dtype")]
+    used = sum(isinstance(e, slice) for e in given) + sum(a.ndim if a.dtype == bool else 1 for a in arrays)
+    ellipses = sum(entry is ... for entry in given)
+    if used > len(shape) or ellipses > 1:
+        raise IndexError(f"Too many indices for a QTensor of shape {shape}: {index}. Give one per axis.")
+    entries: list[Any] = []
+    for entry in given if ellipses else [*given, ...]:
+        if entry is ...:
+            entries += [slice(None)] * (len(shape) - used) or [...]
+        elif not hasattr(entry, "dtype") or jnp.issubdtype(entry.dtype, jnp.integer):
+            entries.append(entry)
+        elif not entry.size and entry.dtype != bool:  # q[[]]
+            entries.append(entry.astype(np.int32))
+        else:
+            axis = sum(e is not None and e is not ... for e in entries)
+            mask_fits = entry.ndim and entry.shape == shape[axis : axis + entry.ndim]
+            if entry.dtype != bool or checks.is_tracer(entry) or not mask_fits:
+                raise IndexError(
+                    f"Cannot index shape {shape} with {entry.dtype}{list(entry.shape)}. "
+                    "Use integers, slices, or a concrete boolean mask of the axes' shape."
+                )
+            entries += np.nonzero(np.asarray(entry))
+    return entries
+
+
+def _as_slice(kept: range) -> slice:
+    return slice(kept.start, kept.stop if kept.stop >= 0 else None, kept.step) if kept else slice(0)
+
+
+@compiled
+def _getitem(q: QTensor, arrays: tuple[Array, ...], *, static: tuple[Any, ...]) -> QTensor:
+    entries = [entry for entry in static if entry is not None and entry is not ...]
+    gathered = [axis for axis, entry in enumerate(entries) if entry == _ARRAY]
+    # As in JAX, an index on the device is clamped. Doing it here keeps codes and scales together.
+    picks = {}
+    for axis, array in zip(gathered, arrays):
+        array = array.astype(jnp.int32)
+        picks[axis] = jnp.clip(jnp.where(array < 0, array + q.shape[axis], array), 0, q.shape[axis] - 1)
+    ranges = {axis: entry for axis, entry in enumerate(entries) if axis not in picks}
+
+    def index_of(per_axis: dict[int, Any]) -> tuple[Any, ...]:
+        axes = iter(range(q.ndim))
+        return tuple(entry if entry is None or entry is ... else per_axis[next(axes)] for entry in static)
+
+    # Where each sliced axis lands, from the end. Adjacent index arrays put their axes in place, others first.
+    spots = [i for i, entry in enumerate(static) if entry == _ARRAY]
+    in_place = bool(spots) and spots[-1] - spots[0] < len(spots)
+    array_rank = max((array.ndim for array in arrays), default=0)
+    landing = {
+        axis: -sum(later is None or isinstance(later, range) for later in static[i:])
+        - (array_rank if in_place and i < spots[0] else 0)
+        for axis, i in zip(ranges, (i for i, entry in enumerate(static) if isinstance(entry, range)))
+    }
+
+    # A slice that starts inside a block or skips values gets one scale per index.
+    sizes = block_sizes(grid_of(q).blocks, q.ndim)
+    cut = tuple(axis for axis, kept in ranges.items() if kept.step != 1 or kept.start % sizes[axis])
+    grid = grid_of(q).spread(q.shape, cut)
+    sizes = block_sizes(grid.blocks, q.ndim)
+
+    def move_leaf(leaf: Array) -> Array:
+        per_axis: dict[int, Any] = {}
+        for axis, pick in picks.items():
+            per_axis[axis] = np.zeros((1,) * pick.ndim, np.int32) if leaf.shape[axis] == 1 else pick // sizes[axis]
+        for axis, kept in ranges.items():
+            if sizes[axis] > 1:
+                first = kept.start // sizes[axis]
+                kept = range(first, first + block_count(len(kept), sizes[axis]))
+            per_axis[axis] = slice(None) if leaf.shape[axis] == 1 else _as_slice(kept)
+        return leaf[index_of(per_axis)]
+
+    ndim = array_rank + sum(entry is None or isinstance(entry, range) for entry in static)
+    blocks = blocks_from_end({landing[axis]: sizes[axis] for axis in ranges}, ndim)
+    per_axis: dict[int, Any] = picks | {axis: _as_slice(kept) for axis, kept in ranges.items()}
+    packing = packing_of(q)
+    if packing is not None:
+        axis = packing.axis + q.ndim
+        untouched = packing.flattened is None and ranges.get(axis) == range(q.shape[axis])
+        packing = Packing(landing[axis]) if untouched else None
+        per_axis |= {axis: slice(None)} if untouched else {}
+    return moved(q, lambda x: x[index_of(per_axis)], grid.map(move_leaf, blocks=blocks), packing)

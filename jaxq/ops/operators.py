@@ -1,0 +1,38 @@
+"""QTensor's operators and methods: the one tie from the types back up to the ops."""
+
+from typing import Any
+
+from jaxq.core import checks
+from jaxq.core.qtensor import QTensor
+from jaxq.ops import arithmetic, indexing, shape
+
+
+def _unwrapped(args: tuple[Any, ...], name: str) -> tuple[int, ...]:
+    return checks.as_ints(args[0] if len(args) == 1 else args, name)
+
+
+def reshape(self: QTensor, *new_shape: Any) -> QTensor:
+    """The same values in another shape. Refused if values that share a scale would be scattered."""
+    return shape.reshape(self, _unwrapped(new_shape, "shape"))
+
+
+def transpose(self: QTensor, *axes: Any) -> QTensor:
+    """The axes in the given order, or reversed, as in NumPy."""
+    reverse = not axes or axes[0] is None
+    return shape.transpose(self, tuple(range(self.ndim))[::-1] if reverse else _unwrapped(axes, "axes"))
+
+
+_METHODS = {
+    "reshape": reshape,
+    "transpose": transpose,
+    "T": property(transpose, doc="The axes reversed."),
+    "__getitem__": indexing.getitem,
+    "__add__": lambda q, other: arithmetic.add(q, other),
+    "__radd__": lambda q, other: arithmetic.add(other, q),
+    "__sub__": lambda q, other: arithmetic.sub(q, other),
+    "__rsub__": lambda q, other: arithmetic.sub(other, q),
+    "__mul__": lambda q, other: arithmetic.mul(q, other),
+    "__rmul__": lambda q, other: arithmetic.mul(other, q),
+}
+for _name, _method in _METHODS.items():
+    setattr(QTensor, _name, _method)

@@ -1,0 +1,128 @@
+"""Between floats and codes."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxq.calibrate.choose import choose_qparams
+from jaxq.core import checks
+from jaxq.core.combinator import Scale, compiled, from_real, output_qparams, real
+from jaxq.core.granularity import Axis, BlockSize, as_granularity
+from jaxq.core.qparams import QParams, as_qparams
+from jaxq.core.qtensor import QTensor, as_qtensor
+from jaxq.core.qtype import QTypeLike, qint8
+from jaxq.core.rounding import widen
+
+
+def quantize(
+    x: ArrayLike,
+    scale: Scale | None = None,
+    zero_point: ArrayLike | None = None,
+    dtype: QTypeLike | None = None,
+    *,
+    axis: Axis = None,
+    block_size: BlockSize = None,
+) -> QTensor:
+    """`clamp(rne(x / scale) + zero_point)`. Infinities saturate, and NaN gives the zero point.
+
+    With no `scale` the grid is min-max. `scale` may be a `QParams`, and the other arguments are as there.
+
+    >>> jaxq.quantize(jnp.array([0.25, 0.75, 200.0]), 0.5, 3, jaxq.quint8).int_repr.tolist()
+    [3, 5, 255]
+    """
+    return _quantize(*_arguments(x, scale, zero_point, dtype, axis, block_size))
+
+
+def fake_quantize(
+    x: ArrayLike,
+    scale: Scale | None = None,
+    zero_point: ArrayLike | None = None,
+    dtype: QTypeLike | None = None,
+    *,
+    axis: Axis = None,
+    block_size: BlockSize = None,
+) -> Array:
+    """`dequantize(quantize(x, ...))`, in the float type of `x`.
+
+    >>> jaxq.fake_quantize(jnp.array([0.3, 0.9]), 0.5).tolist()
+    [0.5, 1.0]
+    """
+    return _fake_quantize(*_arguments(x, scale, zero_point, dtype, axis, block_size))
+
+
+def quantize_per_tensor(x: ArrayLike, scale: Scale, zero_point: ArrayLike, dtype: QTypeLike = qint8) -> QTensor:
+    """`quantize` with one scale, in PyTorch's argument order."""
+    if not isinstance(scale, QParams) and (found := checks.as_array(scale, "scale")).size != 1:
+        raise ValueError(f"scale must be one number, got shape {found.shape}. Use quantize_per_channel.")
+    return quantize(x, scale, zero_point, dtype)
+
+
+def quantize_per_channel(
+    x: ArrayLike, scales: ArrayLike, zero_points: ArrayLike, axis: int, dtype: QTypeLike = qint8
+) -> QTensor:
+    """`quantize` with one scale per index along `axis`, in PyTorch's argument order."""
+    return quantize(x, scales, zero_points, dtype, axis=checks.as_int(axis, "axis"))
+
+
+def dequantize(q: QTensor, dtype: DTypeLike = jnp.float32) -> Array:
+    """`float32(int_repr - zero_point) * scale`, cast to `dtype`.
+
+    >>> jaxq.dequantize(jaxq.QTensor(jnp.array([5, 1], jnp.uint8), 0.5, 3)).tolist()
+    [1.0, -1.0]
+    """
+    try:
+        is_float = jnp.issubdtype(jnp.dtype(dtype), jnp.floating)
+    except TypeError:
+        is_float = False
+    if not is_float:
+        raise TypeError(f"dtype must be a float type such as jnp.float32, got {dtype!r}. For codes use int_repr.")
+    return _dequantize(as_qtensor(q), dtype=jnp.dtype(dtype))
+
+
+def requantize(
+    q: QTensor,
+    out_scale: Scale,
+    out_zero_point: ArrayLike | None = None,
+    *,
+    out_dtype: QTypeLike | None = None,
+) -> QTensor:
+    """The values of `q` on another grid.
+
+    >>> jaxq.requantize(jaxq.quantize(jnp.array([1.0, 3.0]), 0.5), 0.25).int_repr.tolist()
+    [4, 12]
+    """
+    out = output_qparams(out_scale, out_zero_point, out_dtype, as_qtensor(q))
+    if out is None:
+        raise TypeError("out_scale must be a scale or a QParams, got None. For floats use dequantize(q).")
+    return _requantize(q, out)
+
+
+def _arguments(x: Any, scale: Any, zero_point: Any, dtype: Any, axis: Any, block_size: Any) -> tuple[Any, QParams]:
+    x = checks.as_array(x, "x")
+    qparams = as_qparams(scale, zero_point, dtype, named=as_granularity(axis, block_size))
+    if qparams is None:
+        qparams = choose_qparams(x, qint8 if dtype is None else dtype, axis=axis, block_size=block_size)
+    return x, qparams
+
+
+@compiled
+def _quantize(x: Array, qparams: QParams) -> QTensor:
+    return from_real(widen(x), qparams)
+
+
+@compiled
+def _fake_quantize(x: Array, qparams: QParams) -> Array:
+    dtype = x.dtype if jnp.issubdtype(x.dtype, jnp.floating) else jnp.float32
+    return real(from_real(widen(x), qparams)).astype(dtype)
+
+
+@compiled
+def _dequantize(q: QTensor, *, dtype: Any) -> Array:
+    return real(q).astype(dtype)
+
+
+@compiled
+def _requantize(q: QTensor, out: QParams) -> QTensor:
+    return from_real(real(q), out)
