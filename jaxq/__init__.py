@@ -1,11 +1,13 @@
 """Quantized tensors for JAX: exact integer ops that train. The names in `__all__` are the public API."""
 
+from jaxq import aimet, qnn
 from jaxq.calibrate.choose import choose_qparams
 from jaxq.core.combinator import live
 from jaxq.core.qparams import QParams
 from jaxq.core.qtensor import QTensor
 from jaxq.core.qtype import QType, qint2, qint4, qint8, qint16, qint32, quint2, quint4, quint8, quint16
 from jaxq.core.route import differentiable
+from jaxq.formats.files import load, save
 from jaxq.ops.activations import hardtanh, leaky_relu, prelu, relu, relu6
 from jaxq.ops.arithmetic import add, add_relu, mul, sub
 from jaxq.ops.expansion import expand, quantize_blockwise_expansion
@@ -26,6 +28,7 @@ __all__ = [
     "QType",
     "add",
     "add_relu",
+    "aimet",
     "batched",
     "choose_qparams",
     "concatenate",
@@ -37,6 +40,7 @@ __all__ = [
     "hardtanh",
     "leaky_relu",
     "live",
+    "load",
     "mul",
     "pack",
     "prelu",
@@ -45,6 +49,7 @@ __all__ = [
     "qint8",
     "qint16",
     "qint32",
+    "qnn",
     "quantize",
     "quantize_blockwise_expansion",
     "quantize_per_channel",
@@ -56,6 +61,7 @@ __all__ = [
     "relu",
     "relu6",
     "requantize",
+    "save",
     "sub",
     "to_onnx_bytes",
     "unpack",

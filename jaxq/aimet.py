@@ -1,0 +1,1 @@
+"""AIMET encodings files."""
