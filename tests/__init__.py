@@ -1,0 +1,1 @@
+"""The tests. This is a package so that any of them can write `from tests import oracle`."""
