@@ -10,8 +10,11 @@ from jaxq.core.route import differentiable
 from jaxq.formats.files import load, save
 from jaxq.ops.activations import hardtanh, leaky_relu, prelu, relu, relu6
 from jaxq.ops.arithmetic import add, add_relu, mul, sub
+from jaxq.ops.contraction import dot_general, einsum, matmul
+from jaxq.ops.conv import conv
 from jaxq.ops.expansion import expand, quantize_blockwise_expansion
 from jaxq.ops.packing import from_onnx_bytes, pack, to_onnx_bytes, unpack
+from jaxq.ops.pooling import avg_pool, max_pool, mean
 from jaxq.ops.quantize import (
     dequantize,
     fake_quantize,
@@ -21,6 +24,7 @@ from jaxq.ops.quantize import (
     requantize,
 )
 from jaxq.ops.shape import batched, concatenate
+from jaxq.ops.sharding import partition_specs, shard
 
 __all__ = [
     "QParams",
@@ -29,11 +33,15 @@ __all__ = [
     "add",
     "add_relu",
     "aimet",
+    "avg_pool",
     "batched",
     "choose_qparams",
     "concatenate",
+    "conv",
     "dequantize",
     "differentiable",
+    "dot_general",
+    "einsum",
     "expand",
     "fake_quantize",
     "from_onnx_bytes",
@@ -41,8 +49,12 @@ __all__ = [
     "leaky_relu",
     "live",
     "load",
+    "matmul",
+    "max_pool",
+    "mean",
     "mul",
     "pack",
+    "partition_specs",
     "prelu",
     "qint2",
     "qint4",
@@ -62,6 +74,7 @@ __all__ = [
     "relu6",
     "requantize",
     "save",
+    "shard",
     "sub",
     "to_onnx_bytes",
     "unpack",

@@ -4,7 +4,7 @@ from typing import Any
 
 from jaxq.core import checks
 from jaxq.core.qtensor import QTensor
-from jaxq.ops import arithmetic, indexing, shape
+from jaxq.ops import arithmetic, contraction, indexing, shape
 
 
 def _unwrapped(args: tuple[Any, ...], name: str) -> tuple[int, ...]:
@@ -33,6 +33,8 @@ _METHODS = {
     "__rsub__": lambda q, other: arithmetic.sub(other, q),
     "__mul__": lambda q, other: arithmetic.mul(q, other),
     "__rmul__": lambda q, other: arithmetic.mul(other, q),
+    "__matmul__": lambda q, other: contraction.matmul(q, other),
+    "__rmatmul__": lambda q, other: contraction.matmul(other, q),
 }
 for _name, _method in _METHODS.items():
     setattr(QTensor, _name, _method)

@@ -1,0 +1,67 @@
+"""Which spelling each platform gets. Every spelling runs on every platform, so tests can try them all."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_batching import custom_vmap
+
+from jaxq.kernels import integer, weight_only
+from jaxq.kernels.matrix import Matrix
+
+_SHORTEST_INTEGER_BLOCK = 16
+
+
+def cpu_product(x: Matrix | Array, w: Matrix) -> Array:
+    if not isinstance(x, Matrix):
+        return weight_only.cpu_product(x, w)
+    if x.scale is None and w.scale is None:
+        return integer.exact_product(x, w, integer.cpu_byte_dot)
+    # Block scales make the sum a float one anyway, and short integer dots are several times slower here.
+    return weight_only.cpu_product(x.values(), w)
+
+
+def accelerator_product(x: Matrix | Array, w: Matrix) -> Array:
+    if not isinstance(x, Matrix):
+        return weight_only.fused_product(x, w)
+    if x.scale is None and w.scale is None:
+        return integer.exact_product(x, w, integer.tiled_byte_dot)
+    block = math.gcd(*(m.block for m in (x, w) if m.scale is not None))
+    if block < _SHORTEST_INTEGER_BLOCK:
+        return weight_only.fused_product(x.values(), w)
+    return integer.blocked_product(x, w, block, integer.tiled_byte_dot)
+
+
+def choose(*args: Any, cpu: Callable[..., Array], accelerator: Callable[..., Array]) -> Array:
+    return lax.platform_dependent(*args, cpu=cpu, default=accelerator)
+
+
+@custom_vmap
+def product(x: Matrix | Array, w: Matrix) -> Array:
+    """`x`, shaped `[stack, m, depth]`, times `w`: float32 `[stack, m, rows]`. It has no gradient."""
+    return choose(x, w, cpu=cpu_product, accelerator=accelerator_product)
+
+
+@product.def_vmap
+def _product_of_batch(size: int, mapped: Any, x: Any, w: Matrix) -> tuple[Array, bool]:
+    """Spellings depend on the batch size, so choose again: a mapped matrix-vector product is a matrix product."""
+    stack, m = jax.tree.leaves(x)[0].shape[-3:-1]
+    axis = 0 if any(jax.tree.leaves(mapped[1])) else 1
+
+    def fold(is_mapped: bool, leaf: Array) -> Array:
+        if not is_mapped and leaf.shape[axis] == 1 and (stack, m)[axis] != 1:
+            return leaf
+        shape = list(leaf.shape[-3:])
+        shape[axis] = (stack, m)[axis]
+        leaf = jnp.moveaxis(jnp.broadcast_to(leaf, (size, *shape)), 0, axis)
+        shape[axis] *= size
+        return leaf.reshape(shape)
+
+    if not size:
+        return jnp.zeros((0, stack, m, w.rows), jnp.float32), True
+    if axis == 0:
+        return product(*jax.tree.map(fold, list(mapped), [x, w])).reshape(size, stack, m, -1), True
+    return product(jax.tree.map(fold, mapped[0], x), w).reshape(stack, size, m, -1).swapaxes(0, 1), True

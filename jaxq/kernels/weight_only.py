@@ -1,0 +1,125 @@
+"""Float activations `[stack, m, depth]` times quantized weights, without a float copy of the weights."""
+
+import math
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxq.core.granularity import split_axis, spread
+from jaxq.core.packing import field
+from jaxq.core.rounding import widen
+from jaxq.kernels.matrix import Matrix, stacked_dot
+
+_SMALL = 2**16  # weights so few that converting them is free
+_TILE = 2**20  # weights whose floats stay in the cache
+_UNROLLED_BATCH = 2
+_TILED_BATCH = 256
+
+
+def fused_product(x: Array, w: Matrix) -> Array:
+    """For accelerators: XLA fuses elementwise work on an operand into the dot."""
+    whole = Matrix(w.unpacked().codes, w.zero_point, None, w.dtype, w.depth_axis, w.block).values()
+    # Half precision holds the difference of two 8-bit codes exactly.
+    narrow = x if x.dtype in (jnp.bfloat16, jnp.float16) and w.dtype.bits <= 8 else widen(x)
+    if w.scale is None:
+        return stacked_dot(narrow, whole.astype(narrow.dtype), w.depth_axis)
+    if 4 * x.shape[1] > w.block:  # a sum per block would outweigh the weights
+        return stacked_dot(widen(x), w.values(), w.depth_axis)
+    x_blocks = split_axis(narrow, -1, w.block).swapaxes(1, 2)
+    w_blocks = jnp.moveaxis(split_axis(whole.astype(narrow.dtype), w.depth_axis, w.block), w.depth_axis - 1, 1)
+    scale = jnp.moveaxis(w.scale, w.depth_axis, 1)[:, :, None]
+    return (stacked_dot(x_blocks, w_blocks, w.depth_axis) * scale).sum(1)
+
+
+def cpu_product(x: Array, w: Matrix) -> Array:
+    """XLA's CPU dot fuses nothing, so convert the weights in registers or a tile at a time."""
+    x = widen(x)
+    if w.rows * w.depth <= _SMALL or x.shape[1] > _TILED_BATCH:
+        return _converted(x, w)
+    unit = w.block if w.scale is not None else 32
+    if x.shape[1] > _UNROLLED_BATCH or unit % 8 or w.depth < unit:
+        return _tiled(x, w)
+    # The loop is unrolled over whole units of the depth. The few weights left over are converted.
+    units = w.depth // unit
+    if w.depth_axis == -1:
+        most = 32 // w.per_byte
+        steps = min(range(min(units, most), min(units, most // 2) - 1, -1), key=lambda n: units % n)
+        end = (units - units % steps) * unit
+        total = _along_rows(x[..., :end], w.depth_slice(0, end), steps, unit)
+    else:
+        end = units * unit
+        total = _across_rows(x[..., :end], w.depth_slice(0, end), math.gcd(unit, 8 * w.per_byte))
+    return total if end == w.depth else total + _converted(x[..., end:], w.depth_slice(end, w.depth))
+
+
+def _converted(x: Array, w: Matrix) -> Array:
+    # With one row, XLA would fuse the conversion into a dot that it cannot vectorize.
+    rows = x.shape[1]
+    x = jnp.pad(x, ((0, 0), (0, int(rows == 1)), (0, 0)))
+    return stacked_dot(x, w.values(), w.depth_axis)[:, :rows]
+
+
+def _tiled(x: Array, w: Matrix) -> Array:
+    size = max(1, min(_TILE // w.depth, w.rows // 4))
+    axis = w.row_axis + 3
+
+    def tile(start: Array) -> Array:
+        part = w.map(lambda leaf: leaf if leaf.shape[axis] == 1 else lax.dynamic_slice_in_dim(leaf, start, size, axis))
+        return _converted(x, part)
+
+    # Dynamic slices are clamped, so a short last tile overlaps the one before it.
+    def step(i: Array, result: Array) -> Array:
+        return lax.dynamic_update_slice_in_dim(result, tile(i * size), i * size, 2)
+
+    # Like a product, so that under shard_map the carry varies as the products do.
+    start = jnp.zeros_like(tile(jnp.int32(0)), shape=(*x.shape[:2], w.rows))
+    return lax.fori_loop(0, -(-w.rows // size), step, start)
+
+
+def _whole(stored: Array, zero_point: Array, w: Matrix, index: int) -> Array:
+    codes = field(stored, w.dtype, index) if w.packed else stored.astype(jnp.int32)
+    return (codes - zero_point).astype(jnp.float32)
+
+
+def _across_rows(x: Array, w: Matrix, steps: int) -> Array:
+    """For `[depth, rows]`: one fused loop adds `steps` neighbouring lines, and a dot adds those sums.
+
+    More than eight lines of bytes at once evict each other from the cache when `rows` is a power of two.
+    """
+    stack, m, depth = x.shape
+    x, stored = x.reshape(stack, m, -1, steps, 1), w.codes.reshape(stack, 1, depth // steps, -1, w.rows)
+
+    def per_sum(leaf: Array) -> Array:
+        return spread(leaf, ((-2, w.block // steps),), (stack, depth // steps, w.rows))[:, None]
+
+    zero_point = per_sum(w.zero_point)
+    terms = [
+        x[:, :, :, j] * _whole(stored[:, :, :, j // w.per_byte], zero_point, w, j % w.per_byte) for j in range(steps)
+    ]
+    sums = sum(terms[1:], terms[0])
+    sums = sums if w.scale is None else sums * per_sum(w.scale)
+    return stacked_dot(jnp.ones((stack, m, 1, depth // steps), jnp.float32), sums, -2)[:, :, 0]
+
+
+def _along_rows(x: Array, w: Matrix, steps: int, unit: int) -> Array:
+    """For `[rows, depth]`: one fused loop adds `steps` stretches of each row, and a dot adds up what is left."""
+    stack, m, _ = x.shape
+    lanes = unit // w.per_byte
+    # Each field of a byte gets its activations side by side.
+    x = jnp.moveaxis(x.reshape(stack, m, 1, steps, -1, lanes, w.per_byte), -1, 0)
+    x = lax.optimization_barrier(x)
+    stored = w.codes.reshape(stack, 1, w.rows, steps, -1, lanes)
+
+    def stretch(leaf: Array, j: int) -> Array:
+        if leaf.shape[-1] == 1:
+            return leaf[:, None, :, :, None]
+        return leaf.reshape(len(leaf), 1, leaf.shape[1], steps, -1, 1)[:, :, :, j]
+
+    terms = []
+    for j in range(steps):
+        zero_point = stretch(w.zero_point, j)
+        fields = [x[i, :, :, :, j] * _whole(stored[:, :, :, j], zero_point, w, i) for i in range(w.per_byte)]
+        term = sum(fields[1:], fields[0])
+        terms.append(term if w.scale is None else term * stretch(w.scale, j))
+    sums = sum(terms[1:], terms[0]).reshape(stack * m * w.rows, -1)
+    return jnp.dot(sums, jnp.ones(sums.shape[1], jnp.float32), precision="highest").reshape(stack, m, w.rows)

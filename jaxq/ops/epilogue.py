@@ -1,0 +1,60 @@
+"""What contractions share: their operands, and the bias, activation and requantization that follow."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxq.core import checks
+from jaxq.core.combinator import as_operand, finish, output_qparams, real
+from jaxq.core.qparams import QParams
+from jaxq.core.qtensor import QTensor
+
+Activation: TypeAlias = Callable[[Array], Array]
+
+
+class Epilogue(NamedTuple):
+    bias: Any
+    activation: Any  # a pytree, so that a module's arrays are traced
+    out: QParams | None
+
+    def __call__(self, total: Array, channel_axis: int | None = None) -> Any:
+        """A vector `bias` runs along `channel_axis`, if given. Otherwise it broadcasts as in NumPy."""
+        if self.bias is not None:
+            bias = real(self.bias)
+            found = bias.shape
+            if channel_axis is not None and bias.ndim == 1:
+                bias = bias.reshape(-1, *(1,) * (total.ndim - channel_axis - 1))
+            if bias.ndim > total.ndim or any(n not in (1, m) for n, m in zip(bias.shape[::-1], total.shape[::-1])):
+                raise ValueError(
+                    f"bias of shape {found} does not fit a result of shape {total.shape}. "
+                    "Pass one value per output channel."
+                )
+            total = total + bias
+        if self.activation is not None:
+            total = real(self.activation(total))
+        return finish(total, self.out)
+
+
+def as_factor_operand(value: Any, name: str) -> Any:
+    value = value if isinstance(value, QTensor) else checks.as_array(value, name)
+    if isinstance(value, QTensor) and value.dtype.bits > 16:
+        raise TypeError(f"{name} is {value.dtype}, but products take 2 to 16 bits. Requantize or dequantize it.")
+    return value
+
+
+def as_epilogue(a: Any, b: Any, scale: Any, zero_point: Any, dtype: Any, bias: Any, activation: Any) -> Epilogue:
+    if activation is not None:
+        if not callable(activation):
+            raise TypeError(f"activation must be a float function such as jax.nn.relu, got {activation!r}.")
+        if any(map(callable, jax.tree.leaves(activation))):
+            activation = jax.tree_util.Partial(activation)
+    bias = None if bias is None else as_operand(bias, "bias")
+    return Epilogue(bias, activation, output_qparams(scale, zero_point, dtype, a, b))
+
+
+def as_float(x: Any) -> Any:
+    """A plain operand in the float type that kernels take; a QTensor as it is."""
+    return x if isinstance(x, QTensor) or x.dtype in (jnp.bfloat16, jnp.float16) else real(x)

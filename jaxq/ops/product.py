@@ -1,0 +1,91 @@
+"""The value of a contraction: QTensors in, through the kernels' matrix form, float32 out."""
+
+import math
+from typing import Any, TypeAlias
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxq.core.granularity import Shape, block_sizes
+from jaxq.core.qtensor import QTensor, codes_of, grid_of, packing_of, stored_codes
+from jaxq.core.rounding import settle
+from jaxq.kernels import platform
+from jaxq.kernels.matrix import Matrix
+from jaxq.ops.expansion import expand
+
+Dimensions: TypeAlias = tuple[tuple[Shape, Shape], tuple[Shape, Shape]]  # contracted, then batch, as in lax
+
+
+def free_axes(ndim: int, contracted: Shape, batch: Shape) -> Shape:
+    return tuple(axis for axis in range(ndim) if axis not in contracted + batch)
+
+
+def _merged(x: Array, groups: tuple[Shape, ...], shape: Shape) -> Array:
+    """Each group of axes as one. Where `x` is shared along a whole group it stays so."""
+    varies = {axis: any(x.shape[i] != 1 for i in group) for group in groups for axis in group}
+    x = jnp.broadcast_to(x, [length if varies[axis] else 1 for axis, length in enumerate(shape)])
+    return x.transpose(sum(groups, ())).reshape([math.prod(x.shape[axis] for axis in group) for group in groups])
+
+
+def _as_matrix(q: QTensor, batch: Shape, free: Shape, contracted: Shape) -> tuple[Matrix, Array | None]:
+    """The matrix, and its scales as `[stack, rows, 1]` if they can wait until after the sum."""
+    grid = grid_of(q)
+    varying = [i for i, axis in enumerate(contracted) if grid.counts[axis] != 1]
+    # The last contracted axis that varies keeps its blocks, unless a short one would land mid-depth.
+    kept, block = contracted[: varying[-1] + 1 if varying else 0], 1
+    if kept:
+        block = block_sizes(grid.blocks, q.ndim)[kept[-1]]
+        block = block if len(kept) == 1 or q.shape[kept[-1]] % block == 0 else 1
+    grid = grid.spread(q.shape, tuple(axis for axis in range(q.ndim) if block == 1 or axis != kept[-1]))
+    counts = tuple(
+        grid.counts[axis] if axis in contracted and axis not in kept[:-1] else n for axis, n in enumerate(q.shape)
+    )
+    block *= math.prod(q.shape[axis] for axis in contracted[len(kept) :]) if kept else 1
+
+    depth_first = bool(free and contracted) and contracted[-1] < free[-1]
+    groups = (batch, contracted, free) if depth_first else (batch, free, contracted)
+    packing = packing_of(q)
+    packed = packing is not None and packing.flattened is None and contracted[-1:] == (packing.axis + q.ndim,)
+    codes = stored_codes(q) if packed else codes_of(q)
+    matrix = Matrix(
+        _merged(codes, groups, codes.shape),
+        _merged(grid.zero_point, groups, counts),
+        _merged(grid.step, groups, counts) if kept else None,
+        q.dtype,
+        -2 if depth_first else -1,
+        block,
+        packed,
+    )
+    return matrix, None if kept else _merged(grid.step, (batch, free, contracted), counts)
+
+
+def expanded(x: Any) -> Any:
+    """A blockwise expansion as the per-channel integers that it stands for; anything else as it is."""
+    return expand(x) if isinstance(x, QTensor) and grid_of(x).multiplier is not None else x
+
+
+def contract(a: Any, b: Any, dimensions: Dimensions) -> Array:
+    """`lax.dot_general` of the real values, of which one at least is quantized. Pass operands with no gradient."""
+    (a_contracted, b_contracted), (a_batch, b_batch) = dimensions
+    a_free, b_free = free_axes(a.ndim, a_contracted, a_batch), free_axes(b.ndim, b_contracted, b_batch)
+    a_shape, b_shape = [a.shape[axis] for axis in a_free], [b.shape[axis] for axis in b_free]
+    shape = (*(a.shape[axis] for axis in a_batch), *a_shape, *b_shape)
+    if not (a.size and b.size):
+        return jnp.zeros(shape, jnp.float32)
+    both = isinstance(a, QTensor) and isinstance(b, QTensor)
+    left, right = (a, a_batch, a_free, a_contracted), (b, b_batch, b_free, b_contracted)
+    # Kernels want the weights on the right, and are slow for a result with few columns.
+    swap = math.prod(b_shape) < min(math.prod(a_shape), 8) if both else isinstance(a, QTensor)
+    (x, *x_axes), (w, *w_axes) = (right, left) if swap else (left, right)
+
+    weights, scale = _as_matrix(expanded(w) if both else w, *w_axes)
+    scale = None if scale is None else scale.mT
+    if both:
+        inputs, x_scale = _as_matrix(expanded(x), *x_axes)
+        total = platform.product(inputs.depth_last(), weights)
+        if x_scale is not None:
+            scale = x_scale if scale is None else settle(x_scale * scale)
+    else:
+        total = platform.product(_merged(x, tuple(x_axes), x.shape), weights)
+    total = total if scale is None else settle(total * scale)
+    return lax.reshape(total.mT if swap else total, shape)

@@ -1,0 +1,85 @@
+"""QTensors on a mesh of devices."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import Array
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
+
+from jaxq.core.granularity import block_sizes
+from jaxq.core.qtensor import QTensor, as_qtensor, grid_of, packing_of, stored_codes, unflatten_qtensor
+
+
+def _names(entry: Any) -> tuple[Any, ...]:
+    return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
+
+
+def partition_specs(q: QTensor, mesh: Mesh | AbstractMesh, spec: PartitionSpec) -> Any:
+    """A `PartitionSpec` for each leaf of `q`, for `shard_map`. `spec` is the data's, and the scales follow.
+
+    >>> mesh = jax.make_mesh((1,), ("x",))
+    >>> q = jaxq.quantize(jnp.ones((4, 8)), axis=1)
+    >>> specs = jaxq.partition_specs(q, mesh, jax.P(None, "x"))
+    >>> [tuple(spec) for spec in jax.tree.leaves(specs)]
+    [(None, 'x'), (None, 'x'), (None, None)]
+    """
+    grid, packing, stored = grid_of(as_qtensor(q)), packing_of(q), stored_codes(q)
+    if not isinstance(spec, PartitionSpec):
+        raise TypeError(f"spec must be a PartitionSpec, got {spec!r}. Write jax.P('data', None).")
+    entries = (*spec, *(None,) * (q.ndim - len(spec)))
+    if len(entries) > q.ndim or not {name for entry in entries for name in _names(entry)} <= set(mesh.shape):
+        raise ValueError(f"spec {spec} does not fit shape {q.shape}. Name axes of the mesh: {dict(mesh.shape)}.")
+    whole_axes = stored.ndim - (packing is not None and packing.flattened is not None)
+    for axis, (entry, size) in enumerate(zip(entries, block_sizes(grid.blocks, q.ndim))):
+        shards = math.prod(mesh.shape[name] for name in _names(entry))
+        size = size if grid.counts[axis] != 1 else 1
+        if shards > 1 and (q.shape[axis] % (shards * size) or axis >= whole_axes or stored.shape[axis] % shards):
+            raise ValueError(
+                f"Cannot split axis {axis} of a QTensor of shape {q.shape} ({grid.describe()}) into {shards} shards "
+                "of whole values, blocks and bytes. Shard another axis, use smaller blocks, or unpack it."
+            )
+    leaves = [PartitionSpec(*(e if n != 1 else None for e, n in zip(entries, leaf.shape))) for leaf in grid.leaves]
+    data = PartitionSpec(*entries[:whole_axes])
+    return unflatten_qtensor(q._static, (data, *leaves))
+
+
+def shard(q: QTensor, mesh: Mesh, spec: PartitionSpec) -> QTensor:
+    """Place `q` on `mesh`. `spec` is the data's, and the scales follow.
+
+    >>> q = jaxq.shard(jaxq.quantize(jnp.ones((4, 8)), axis=1), jax.make_mesh((1,), ("x",)), jax.P(None, "x"))
+    >>> tuple(q.int_repr.sharding.spec)
+    (None, 'x')
+    """
+    specs = partition_specs(q, mesh, spec)
+
+    def place(leaf: Array, spec: PartitionSpec) -> Array:
+        sharding = NamedSharding(mesh, spec)
+        if not isinstance(leaf, jax.core.Tracer):
+            return jax.device_put(leaf, sharding)
+        explicit = AxisType.Explicit in mesh.axis_types
+        return (jax.sharding.reshard if explicit else jax.lax.with_sharding_constraint)(leaf, sharding)
+
+    # The route, if there is one, goes where the codes go.
+    data = jax.tree.map(lambda leaf: place(leaf, specs._data), q._data)
+    return unflatten_qtensor(q._static, (data, *map(place, q._leaves, specs._leaves)))
+
+
+def with_result_axes(fn: Callable[..., Array], operands: Sequence[Any], sources: list[list[tuple[int, int]]]) -> Array:
+    """`fn(*operands)`, leaving the layout inside to XLA if the mesh is explicit.
+
+    `sources` lists, for each axis of the result, the (operand, axis) pairs whose sharding it takes.
+    """
+    shardings = [jax.typeof(stored_codes(x) if isinstance(x, QTensor) else x).sharding for x in operands]
+    meshes = [sharding.mesh for sharding in shardings if any(entry is not None for entry in sharding.spec)]
+    if not meshes:
+        return fn(*operands)
+    entries: list[Any] = []
+    for options in sources:
+        used = {name for entry in entries for name in _names(entry)}
+        found = [shardings[i].spec[axis] for i, axis in options if axis < len(shardings[i].spec)]
+        entries.append(next((entry for entry in found if entry and used.isdisjoint(_names(entry))), None))
+    with jax.sharding.use_abstract_mesh(meshes[0]):
+        auto = jax.sharding.auto_axes(fn, axes=meshes[0].explicit_axes, out_sharding=PartitionSpec(*entries))
+        return auto(*operands)
