@@ -13,7 +13,6 @@ from jaxq.core.packing import Packing, codes_per_byte, unpack_codes
 from jaxq.core.qtype import QType
 from jaxq.core.rounding import subtract_zero_point
 
-
 _STATIC = {"static": True}
 
 

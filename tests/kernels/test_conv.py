@@ -1,0 +1,132 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxq
+from jaxq import qint4, qint8, qint16, quint8
+from tests import oracle
+from tests.kernels.operands import floats, tensor
+
+
+def numpy_conv(x, kernel, padding, strides=1, lhs_dilation=1, rhs_dilation=1, groups=1):
+    """Channels last, one output at a time."""
+    space = x.ndim - 2
+    strides, gaps, dilation = (np.broadcast_to(v, space) for v in (strides, lhs_dilation, rhs_dilation))
+    low, high = np.transpose(padding)
+    lengths = (np.array(x.shape[1:-1]) - 1) * gaps + 1 + low + high
+    shape = (lengths - (np.array(kernel.shape[:-2]) - 1) * dilation - 1) // strides + 1
+    out = np.zeros((len(x), *shape, kernel.shape[-1]))
+    for at in np.ndindex(*shape):
+        for tap in np.ndindex(*kernel.shape[:-2]):
+            source, between = np.divmod(at * strides + tap * dilation - low, gaps)
+            if not between.any() and (source >= 0).all() and (source < x.shape[1:-1]).all():
+                pairs = zip(np.split(x[:, *source], groups, -1), np.split(kernel[tap], groups, -1))
+                out[:, *at] += np.concatenate([a @ b for a, b in pairs], -1)
+    return out
+
+
+@pytest.mark.parametrize(
+    "x_shape, x_grid, kernel_shape, kernel_grid, options",
+    [
+        ((2, 6, 7, 4), {"dtype": quint8}, (3, 3, 4, 9), {}, {"padding": [(1, 1), (1, 1)]}),
+        ((2, 9, 4), {"axis": 0}, (3, 2, 6), {}, {"padding": [(2, -1)], "lhs_dilation": 2, "groups": 2}),
+        ((1, 4, 5, 6, 2), {"dtype": qint16}, (2, 1, 2, 2, 3), {}, {"padding": [(0, 1)] * 3, "strides": (1, 2, 3)}),
+        ((2, 7, 7, 3), {"axis": 3, "dtype": quint8}, (3, 3, 1, 6), {}, {"padding": [(2, 0)] * 2, "groups": 3}),
+        ((1, 8, 8, 1), {}, (3, 2, 1, 4), {"dtype": qint4}, {"padding": [(1, 1)] * 2, "rhs_dilation": 2, "strides": 2}),
+        ((1, 6, 2), {"dtype": qint16}, (3, 1, 2), {"dtype": qint16}, {"padding": [(1, 1)], "groups": 2}),
+    ],
+)
+def test_integer_sums_are_exact(spelling, x_shape, x_grid, kernel_shape, kernel_grid, options):
+    x, x_values = tensor(0, x_shape, extreme=True, exact=True, **x_grid)
+    kernel, kernel_values = tensor(1, kernel_shape, axis=-1, extreme=True, exact=True, packed=True, **kernel_grid)
+    expected = numpy_conv(x_values, kernel_values, **options).astype(np.float32)
+    np.testing.assert_array_equal(jaxq.conv(x, kernel, **options), expected, strict=True)
+
+
+@pytest.mark.parametrize(
+    "make_x",
+    [
+        lambda shape: floats(0, shape),
+        lambda shape: floats(0, shape, jnp.bfloat16),
+        lambda shape: tensor(0, shape, axis=(0, 1)),
+        lambda shape: tensor(0, shape, block_size={2: 16}),
+    ],
+)
+def test_float_sums(spelling, make_x):
+    x, x_values = make_x((2, 5, 40))
+    kernel, kernel_values = tensor(1, (3, 40, 8), qint4, axis=2, block_size={1: 16}, packed=True)
+    np.testing.assert_allclose(jaxq.conv(x, kernel), numpy_conv(x_values, kernel_values, [(1, 1)]), atol=1e-4)
+
+
+def test_blockwise_expansion():
+    x, x_values = tensor(0, (1, 5, 8))
+    kernel = jaxq.quantize_blockwise_expansion(floats(1, (3, 8, 2))[0], axis=2, block_size={1: 4})
+    expected = numpy_conv(x_values, np.asarray(jaxq.dequantize(kernel), float), [(1, 1)])
+    np.testing.assert_allclose(jaxq.conv(x, kernel), expected, atol=1e-5)
+
+
+def test_channels_first_with_bias_activation_and_grid():
+    (x, x_values), (kernel, kernel_values) = tensor(0, (2, 6, 6, 3), exact=True), tensor(1, (3, 3, 3, 3), exact=True)
+    bias, bias_values = tensor(2, (3,), qint16, exact=True)
+    total = numpy_conv(x_values, kernel_values, [(0, 1)] * 2, strides=2) + bias_values
+    x, kernel, layout = x.transpose(0, 3, 1, 2), kernel.transpose(3, 2, 0, 1), ("NCHW", "OIHW", "NCHW")
+    out = jaxq.conv(x, kernel, 8.0, 5, strides=2, dimension_numbers=layout, bias=bias, activation=jnp.abs)
+    np.testing.assert_array_equal(out.int_repr, oracle.quantize(abs(total), 8, 5, qint8).transpose(0, 3, 1, 2))
+
+
+@pytest.mark.parametrize("x_shape, expected", [((0, 4, 2), (0, 2, 3)), ((1, 2, 2), (1, 0, 3))])
+def test_empty(x_shape, expected):
+    assert jaxq.conv(tensor(0, x_shape)[0], tensor(1, (3, 2, 3))[0], 1.0, padding="VALID").shape == expected
+
+
+@pytest.mark.parametrize("module", ["qlinearconv", "convinteger"])
+def test_onnx_cases(spelling, module):
+    cases = oracle.onnx_cases(module)
+    assert cases
+    for name, attributes, inputs, (expected,) in cases:
+        pads = attributes.get("pads", [0] * 4)
+        options = {"padding": list(zip(pads[:2], pads[2:])), "dimension_numbers": ("NCHW", "OIHW", "NCHW")}
+        if module == "convinteger":
+            x, kernel, x_zero, *kernel_zero = inputs
+            found = jaxq.conv(jaxq.QTensor(x, 1.0, x_zero), jaxq.QTensor(kernel, 1.0, *kernel_zero, axis=0), **options)
+        else:
+            found = jaxq.conv(jaxq.QTensor(*inputs[:3]), jaxq.QTensor(*inputs[3:6]), *inputs[6:], **options).int_repr
+        np.testing.assert_array_equal(found, expected, name)
+
+
+@pytest.mark.parametrize("groups", [1, 4])
+def test_gradients_are_those_of_fake_quantization(groups):
+    x, kernel = floats(0, (3, 5, 5, 4))[0], floats(1, (3, 3, 4 // groups, 4))[0]
+
+    def ours(x, kernel, x_scale, kernel_scale):
+        def one(image):
+            a, b = jaxq.quantize(image[None], x_scale, 9), jaxq.quantize(kernel, kernel_scale, dtype=qint4)
+            return jaxq.conv(a, b, groups=groups)
+
+        return jnp.sin(jax.vmap(one)(x)).sum()
+
+    def twin(x, kernel, x_scale, kernel_scale):
+        a, b = oracle.fake_quantize(x, x_scale, 9, qint8), oracle.fake_quantize(kernel, kernel_scale, 0, qint4)
+        layout = ("NHWC", "HWIO", "NHWC")
+        return jnp.sin(jax.lax.conv_general_dilated(a, b, (1, 1), "SAME", None, None, layout, groups)).sum()
+
+    with jax.default_matmul_precision("highest"):
+        found, expected = (jax.jit(jax.grad(f, range(4)))(x, kernel, 0.013, 0.21) for f in (ours, twin))
+    for a, b in zip(found, expected):
+        np.testing.assert_allclose(a, b, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "options, message",
+    [
+        ({"groups": 2}, "NCHW"),
+        ({"padding": "CIRCULAR"}, "'VALID'"),
+        ({"padding": [(1, 1)]}, "pairs"),
+        ({"strides": 0}, "positive"),
+        ({"bias": np.ones(5)}, "per output channel"),
+    ],
+)
+def test_bad_input(options, message):
+    with pytest.raises(ValueError, match=message):
+        jaxq.conv(tensor(0, (1, 5, 5, 2))[0], tensor(1, (3, 3, 2, 4))[0], **options)
