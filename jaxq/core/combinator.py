@@ -54,7 +54,9 @@ def compiled(fn: F) -> F:
     @functools.wraps(fn)
     def call(*args: Any, **static: Any) -> Any:
         if not _holds_tracer(args):
-            return jitted(*args, **static)
+            result = jitted(*args, **static)
+            if not _holds_tracer(result):  # it does if a function among the arguments closes over a tracer
+                return result
         with routes_travel(True):
             return jitted(*args, **static)
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxq.core.granularity import Shape, split_axis
+from jaxq.core.granularity import Blocks, Shape, split_axis
 from jaxq.core.qtype import QType, storage_dtype
 
 
@@ -25,9 +25,12 @@ def codes_per_byte(dtype: QType) -> int:
     return 4 if dtype.bits == 2 else 2 if dtype.bits <= 4 else 1
 
 
-def choose_packing(shape: Shape, dtype: QType, first_axis: int = 0) -> Packing:
-    """Pack the last axis that divides evenly. Axes before `first_axis` stay as they are."""
-    for axis in range(-1, first_axis - len(shape) - 1, -1):
+def choose_packing(shape: Shape, dtype: QType, blocks: Blocks = (), first_axis: int = 0) -> Packing:
+    """Pack an axis that divides evenly. Axes before `first_axis` stay as they are.
+
+    A blocked axis is the one that products contract, and the fastest to read. Otherwise the last is best.
+    """
+    for axis in sorted(range(-1, first_axis - len(shape) - 1, -1), key=lambda axis: axis not in dict(blocks)):
         if shape[axis] % codes_per_byte(dtype) == 0:
             return Packing(axis)
     return Packing(flattened=shape[first_axis:])

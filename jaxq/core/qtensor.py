@@ -39,10 +39,11 @@ class QTensor:
     [1.0, 2.0]
     """
 
-    __slots__ = ("_data", "_leaves", "_static")
+    __slots__ = ("_data", "_leaves", "_static", "_transpose_of")
     _data: Any  # the stored codes, or those and their route
     _leaves: tuple[Any, ...]  # the grid's
     _static: QTensorStatic
+    _transpose_of: tuple["QTensor", Shape]  # a hint that only a traced transpose sets, and no leaf
 
     def __init__(
         self,

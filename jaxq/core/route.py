@@ -66,6 +66,22 @@ def straight_through(value: Array, meaning: Array) -> Array:
     return _straight_through(lax.stop_gradient(value), meaning)
 
 
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _stand_in(meaning: Callable[..., Array], value: Array, *args: Array) -> Array:
+    return value
+
+
+_stand_in.defvjp(
+    lambda meaning, value, *args: (_stand_in(meaning, value, *args), args),
+    lambda meaning, args, grad: (None, *jax.vjp(meaning, *args)[1](grad)),
+)
+
+
+def stand_in(value: Array, meaning: Callable[..., Array], *args: Array) -> Array:
+    """`straight_through(value, meaning(*args))`, for a costly meaning: only a backward pass holds it."""
+    return _stand_in(meaning, lax.stop_gradient(value), *args)
+
+
 @jax.custom_vjp
 def guard_lost_route(scale: Array, route: Array) -> Array:
     """`scale`, which raises if a gradient arrives that `route` should have carried."""

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxq.core.granularity import spread
-from jaxq.core.packing import Packing, codes_per_byte, unpack_codes
+from jaxq.core.granularity import block_count, spread
+from jaxq.core.packing import Packing, codes_per_byte, field, unpack_codes
 from jaxq.core.qtype import QType
 from jaxq.core.rounding import subtract_zero_point
 
@@ -31,44 +31,62 @@ class Matrix:
     dtype: QType = dataclasses.field(metadata=_STATIC)
     depth_axis: int = dataclasses.field(default=-1, metadata=_STATIC)
     block: int = dataclasses.field(default=1, metadata=_STATIC)
-    packed: bool = dataclasses.field(default=False, metadata=_STATIC)  # along the depth
+    packed_axis: int | None = dataclasses.field(default=None, metadata=_STATIC)
 
     @property
     def row_axis(self) -> int:
         return -3 - self.depth_axis
 
-    @property
-    def rows(self) -> int:
-        return self.codes.shape[self.row_axis]
+    def per_byte(self, axis: int) -> int:
+        return codes_per_byte(self.dtype) if axis == self.packed_axis else 1
 
     @property
-    def per_byte(self) -> int:
-        return codes_per_byte(self.dtype) if self.packed else 1
+    def rows(self) -> int:
+        return self.codes.shape[self.row_axis] * self.per_byte(self.row_axis)
 
     @property
     def depth(self) -> int:
-        return self.codes.shape[self.depth_axis] * self.per_byte
+        return self.codes.shape[self.depth_axis] * self.per_byte(self.depth_axis)
 
     def map(self, fn: Callable[[Array], Array]) -> "Matrix":
         return jax.tree.map(fn, self)
 
+    def cut(self, axis: int, cut_codes: Callable[[Array], Array], cut_grid: Callable[[Array], Array]) -> "Matrix":
+        """A part along `axis`. Leaves that are shared along it stay."""
+        zero_point, scale = jax.tree.map(
+            lambda leaf: leaf if leaf.shape[axis] == 1 else cut_grid(leaf), (self.zero_point, self.scale)
+        )
+        return dataclasses.replace(self, codes=cut_codes(self.codes), zero_point=zero_point, scale=scale)
+
     def unpacked(self) -> "Matrix":
-        if not self.packed:
+        if self.packed_axis is None:
             return self
-        codes = unpack_codes(self.codes, self.dtype, Packing(self.depth_axis))
-        return dataclasses.replace(self, codes=codes, packed=False)
+        codes = unpack_codes(self.codes, self.dtype, Packing(self.packed_axis))
+        return dataclasses.replace(self, codes=codes, packed_axis=None)
+
+    def field(self, index: int) -> "Matrix":
+        """The `index`-th code of every byte: far cheaper than unpacking, which interleaves them."""
+        assert self.packed_axis is not None
+        axis, step = self.packed_axis, codes_per_byte(self.dtype)
+        along_depth = axis == self.depth_axis
+        part = self.cut(
+            axis,
+            lambda codes: field(codes, self.dtype, index).astype(jnp.int8),
+            lambda leaf: leaf if along_depth else lax.slice_in_dim(leaf, index, None, step, axis % 3),
+        )
+        return dataclasses.replace(part, packed_axis=None, block=max(1, self.block // (step if along_depth else 1)))
 
     def depth_last(self) -> "Matrix":
-        return self if self.depth_axis == -1 else dataclasses.replace(self.map(lambda x: x.mT), depth_axis=-1)
+        whole = self.unpacked()
+        return whole if self.depth_axis == -1 else dataclasses.replace(whole.map(lambda x: x.mT), depth_axis=-1)
 
     def depth_slice(self, start: int, stop: int) -> "Matrix":
         """`start` lies on a block's and a byte's edge."""
 
-        def cut(leaf: Array, unit: int) -> Array:
-            return lax.slice_in_dim(leaf, start // unit, -(-stop // unit), axis=leaf.ndim + self.depth_axis)
+        def in_units(unit: int) -> Callable[[Array], Array]:
+            return lambda x: lax.slice_in_dim(x, start // unit, block_count(stop, unit), axis=self.depth_axis % 3)
 
-        grid = self.map(lambda x: x if x is self.codes or x.shape[self.depth_axis] == 1 else cut(x, self.block))
-        return dataclasses.replace(grid, codes=cut(self.codes, self.per_byte))
+        return self.cut(self.depth_axis, in_units(self.per_byte(self.depth_axis)), in_units(self.block))
 
     def per_code(self, leaf: Array) -> Array:
         """A zero point or scale, repeated to broadcast against the unpacked codes."""

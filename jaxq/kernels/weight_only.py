@@ -1,11 +1,12 @@
 """Float activations `[stack, m, depth]` times quantized weights, without a float copy of the weights."""
 
 import math
+from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxq.core.granularity import split_axis, spread
+from jaxq.core.granularity import block_count, split_axis, spread
 from jaxq.core.packing import field
 from jaxq.core.rounding import widen
 from jaxq.kernels.matrix import Matrix, stacked_dot
@@ -36,36 +37,45 @@ def cpu_product(x: Array, w: Matrix) -> Array:
     x = widen(x)
     if w.rows * w.depth <= _SMALL or x.shape[1] > _TILED_BATCH:
         return _converted(x, w)
-    unit = w.block if w.scale is not None else 32
+    unit = 32 if w.scale is None else w.block
     if x.shape[1] > _UNROLLED_BATCH or unit % 8 or w.depth < unit:
         return _tiled(x, w)
-    # The loop is unrolled over whole units of the depth. The few weights left over are converted.
-    units = w.depth // unit
-    if w.depth_axis == -1:
-        most = 32 // w.per_byte
-        steps = min(range(min(units, most), min(units, most // 2) - 1, -1), key=lambda n: units % n)
-        end = (units - units % steps) * unit
-        total = _along_rows(x[..., :end], w.depth_slice(0, end), steps, unit)
-    else:
-        end = units * unit
-        total = _across_rows(x[..., :end], w.depth_slice(0, end), math.gcd(unit, 8 * w.per_byte))
-    return total if end == w.depth else total + _converted(x[..., end:], w.depth_slice(end, w.depth))
+    if w.packed_axis == w.row_axis:
+        return _by_field(lambda x, part: _unrolled(x, part, unit), x, w)
+    return _unrolled(x, w, unit)
+
+
+def _by_field(product: Callable[[Array, Matrix], Array], x: Array, w: Matrix) -> Array:
+    """`product` on each field of packed bytes. The activations or results are interleaved, not the weights."""
+    if w.packed_axis is None:
+        return product(x, w)
+    count = w.per_byte(w.packed_axis)
+    if w.packed_axis == w.row_axis:
+        return jnp.stack([product(x, w.field(i)) for i in range(count)], -1).reshape(*x.shape[:2], w.rows)
+    return _total([product(x[..., i::count], w.field(i)) for i in range(count)])
+
+
+def _total(terms: list[Array]) -> Array:
+    return sum(terms[1:], terms[0])
 
 
 def _converted(x: Array, w: Matrix) -> Array:
     # With one row, XLA would fuse the conversion into a dot that it cannot vectorize.
     rows = x.shape[1]
     x = jnp.pad(x, ((0, 0), (0, int(rows == 1)), (0, 0)))
-    return stacked_dot(x, w.values(), w.depth_axis)[:, :rows]
+    return _by_field(lambda x, part: stacked_dot(x, part.values(), w.depth_axis), x, w)[:, :rows]
 
 
 def _tiled(x: Array, w: Matrix) -> Array:
-    size = max(1, min(_TILE // w.depth, w.rows // 4))
-    axis = w.row_axis + 3
+    size = max(4, min(_TILE // w.depth, w.rows // 4) // 4 * 4)  # whole bytes
+    if size >= w.rows:
+        return _converted(x, w)
 
     def tile(start: Array) -> Array:
-        part = w.map(lambda leaf: leaf if leaf.shape[axis] == 1 else lax.dynamic_slice_in_dim(leaf, start, size, axis))
-        return _converted(x, part)
+        def in_units(unit: int) -> Callable[[Array], Array]:
+            return lambda leaf: lax.dynamic_slice_in_dim(leaf, start // unit, size // unit, w.row_axis % 3)
+
+        return _converted(x, w.cut(w.row_axis, in_units(w.per_byte(w.row_axis)), in_units(1)))
 
     # Dynamic slices are clamped, so a short last tile overlaps the one before it.
     def step(i: Array, result: Array) -> Array:
@@ -73,11 +83,25 @@ def _tiled(x: Array, w: Matrix) -> Array:
 
     # Like a product, so that under shard_map the carry varies as the products do.
     start = jnp.zeros_like(tile(jnp.int32(0)), shape=(*x.shape[:2], w.rows))
-    return lax.fori_loop(0, -(-w.rows // size), step, start)
+    return lax.fori_loop(0, block_count(w.rows, size), step, start)
+
+
+def _unrolled(x: Array, w: Matrix, unit: int) -> Array:
+    """A loop unrolled over whole units of the depth. The few weights left over are converted."""
+    units, per_byte = w.depth // unit, w.per_byte(w.depth_axis)
+    if w.depth_axis == -1:
+        most = 32 // per_byte
+        steps = min(range(min(units, most), min(units, most // 2) - 1, -1), key=lambda n: units % n)
+        end = (units - units % steps) * unit
+        total = _along_rows(x[..., :end], w.depth_slice(0, end), steps, unit)
+    else:
+        end = units * unit
+        total = _across_rows(x[..., :end], w.depth_slice(0, end), math.gcd(unit, 8 * per_byte))
+    return total if end == w.depth else total + _converted(x[..., end:], w.depth_slice(end, w.depth))
 
 
 def _whole(stored: Array, zero_point: Array, w: Matrix, index: int) -> Array:
-    codes = field(stored, w.dtype, index) if w.packed else stored.astype(jnp.int32)
+    codes = field(stored, w.dtype, index) if w.packed_axis else stored.astype(jnp.int32)
     return (codes - zero_point).astype(jnp.float32)
 
 
@@ -92,11 +116,9 @@ def _across_rows(x: Array, w: Matrix, steps: int) -> Array:
     def per_sum(leaf: Array) -> Array:
         return spread(leaf, ((-2, w.block // steps),), (stack, depth // steps, w.rows))[:, None]
 
-    zero_point = per_sum(w.zero_point)
-    terms = [
-        x[:, :, :, j] * _whole(stored[:, :, :, j // w.per_byte], zero_point, w, j % w.per_byte) for j in range(steps)
-    ]
-    sums = sum(terms[1:], terms[0])
+    zero_point, per_byte = per_sum(w.zero_point), w.per_byte(-2)
+    terms = [x[:, :, :, j] * _whole(stored[:, :, :, j // per_byte], zero_point, w, j % per_byte) for j in range(steps)]
+    sums = _total(terms)
     sums = sums if w.scale is None else sums * per_sum(w.scale)
     return stacked_dot(jnp.ones((stack, m, 1, depth // steps), jnp.float32), sums, -2)[:, :, 0]
 
@@ -104,9 +126,10 @@ def _across_rows(x: Array, w: Matrix, steps: int) -> Array:
 def _along_rows(x: Array, w: Matrix, steps: int, unit: int) -> Array:
     """For `[rows, depth]`: one fused loop adds `steps` stretches of each row, and a dot adds up what is left."""
     stack, m, _ = x.shape
-    lanes = unit // w.per_byte
+    per_byte = w.per_byte(-1)
+    lanes = unit // per_byte
     # Each field of a byte gets its activations side by side.
-    x = jnp.moveaxis(x.reshape(stack, m, 1, steps, -1, lanes, w.per_byte), -1, 0)
+    x = jnp.moveaxis(x.reshape(stack, m, 1, steps, -1, lanes, per_byte), -1, 0)
     x = lax.optimization_barrier(x)
     stored = w.codes.reshape(stack, 1, w.rows, steps, -1, lanes)
 
@@ -118,8 +141,8 @@ def _along_rows(x: Array, w: Matrix, steps: int, unit: int) -> Array:
     terms = []
     for j in range(steps):
         zero_point = stretch(w.zero_point, j)
-        fields = [x[i, :, :, :, j] * _whole(stored[:, :, :, j], zero_point, w, i) for i in range(w.per_byte)]
-        term = sum(fields[1:], fields[0])
+        fields = [x[i, :, :, :, j] * _whole(stored[:, :, :, j], zero_point, w, i) for i in range(per_byte)]
+        term = _total(fields)
         terms.append(term if w.scale is None else term * stretch(w.scale, j))
-    sums = sum(terms[1:], terms[0]).reshape(stack * m * w.rows, -1)
+    sums = _total(terms).reshape(stack * m * w.rows, -1)
     return jnp.dot(sums, jnp.ones(sums.shape[1], jnp.float32), precision="highest").reshape(stack, m, w.rows)

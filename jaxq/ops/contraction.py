@@ -1,6 +1,5 @@
 """Matrix products."""
 
-import string
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,13 +8,14 @@ from jax.typing import ArrayLike
 
 from jaxq.core import checks
 from jaxq.core.combinator import Operand, Scale, compiled, real
-from jaxq.core.granularity import Shape
 from jaxq.core.qtensor import QTensor
 from jaxq.core.qtype import QTypeLike
-from jaxq.core.route import straight_through
+from jaxq.core.route import stand_in
 from jaxq.ops.epilogue import Activation, Epilogue, as_epilogue, as_factor_operand, as_float
 from jaxq.ops.product import Dimensions, contract, free_axes
+from jaxq.ops.shape import untransposed
 from jaxq.ops.sharding import with_result_axes
+from jaxq.ops.subscripts import Labels, parse
 
 
 def matmul(
@@ -47,7 +47,7 @@ def matmul(
     rows, columns = "m" * (left.ndim > 1), "n" * (right.ndim > 1)
     subscripts = f"...{rows}k,...k{columns}->...{rows}{columns}"
     epilogue = as_epilogue(a, b, out_scale, out_zero_point, out_dtype, bias, activation)
-    return _einsum(left, right, epilogue, subscripts=subscripts)
+    return _contract_labelled(left, right, epilogue, parse(subscripts, left.shape, right.shape))
 
 
 def dot_general(
@@ -84,9 +84,11 @@ def dot_general(
             f"dimension_numbers {dimension_numbers} do not fit a of shape {left.shape} and b of shape {right.shape}. "
             "Pair axes of equal length."
         )
-    dimensions = (a_axes[:count], b_axes[:count]), (a_axes[count:], b_axes[count:])
+    a_labels = tuple(range(left.ndim))
+    b_labels = tuple(a_axes[b_axes.index(i)] if i in b_axes else left.ndim + i for i in range(right.ndim))
+    result = a_axes[count:] + tuple(label for label in a_labels + b_labels if label not in a_axes)
     epilogue = as_epilogue(a, b, out_scale, out_zero_point, out_dtype, bias, activation)
-    return _dot_general(left, right, epilogue, dimensions=dimensions)
+    return _contract_labelled(left, right, epilogue, Labels(a_labels, b_labels, result))
 
 
 def einsum(
@@ -110,7 +112,7 @@ def einsum(
         raise TypeError(f"subscripts must be a string such as 'bk,kn->bn', got {type(subscripts).__name__}.")
     left, right = as_factor_operand(a, "a"), as_factor_operand(b, "b")
     epilogue = as_epilogue(a, b, out_scale, out_zero_point, out_dtype, bias, activation)
-    return _einsum(left, right, epilogue, subscripts=subscripts)
+    return _contract_labelled(left, right, epilogue, parse(subscripts, left.shape, right.shape))
 
 
 def _product(a: Any, b: Any, dimensions: Dimensions) -> Array:
@@ -118,7 +120,7 @@ def _product(a: Any, b: Any, dimensions: Dimensions) -> Array:
         if not (isinstance(a, QTensor) or isinstance(b, QTensor)):
             return lax.dot_general(real(a), real(b), dimensions, lax.Precision.HIGHEST)
         value = contract(*lax.stop_gradient((as_float(a), as_float(b))), dimensions)
-        return straight_through(value, lax.dot_general(real(a), real(b), dimensions))
+        return stand_in(value, lambda a, b: lax.dot_general(a, b, dimensions), real(a), real(b))
 
     (a_contracted, b_contracted), (a_batch, b_batch) = dimensions
     sources = [[(0, i), (1, j)] for i, j in zip(a_batch, b_batch)]
@@ -127,37 +129,9 @@ def _product(a: Any, b: Any, dimensions: Dimensions) -> Array:
     return with_result_axes(product, (a, b), sources)
 
 
-@compiled
-def _dot_general(a: Any, b: Any, epilogue: Epilogue, *, dimensions: Dimensions) -> Any:
-    return epilogue(_product(a, b, dimensions))
-
-
-def _labels(subscripts: str, a_shape: Shape, b_shape: Shape) -> tuple[list[Any], list[Any], list[Any]]:
-    """A label for every axis of the operands and the result. Those under `...` are numbered from the end."""
-    inputs, arrow, output = subscripts.replace(" ", "").partition("->")
-    refusal = ValueError(
-        f"subscripts {subscripts!r} do not fit a of shape {a_shape} and b of shape {b_shape}. "
-        "Write two terms with one letter per axis, as in 'bk,kn->bn'."
-    )
-
-    def parse(term: str, ndim: int) -> list[Any]:
-        before, dots, after = term.partition("...")
-        unnamed = ndim - len(before + after)
-        if unnamed < 0 or (unnamed and not dots) or not set(before + after) <= set(string.ascii_letters):
-            raise refusal
-        return [*before, *range(-unnamed, 0), *after]
-
-    if inputs.count(",") != 1:
-        raise refusal
-    a, b = map(parse, inputs.split(","), (len(a_shape), len(b_shape)))
-    letters = [label for label in a + b if isinstance(label, str)]
-    if not arrow:
-        output = "..." + "".join(sorted(label for label in letters if letters.count(label) == 1))
-    unnamed = len(set(a + b) - set(letters)) if "..." in output else 0
-    result = parse(output, len(output.replace("...", "")) + unnamed)
-    if len(set(result)) < len(result) or not set(result) <= set(a + b):
-        raise refusal
-    return a, b, result
+def _contract_labelled(a: Any, b: Any, epilogue: Epilogue, labels: Labels) -> Any:
+    (a, a_labels), (b, b_labels) = untransposed(a, labels.a), untransposed(b, labels.b)
+    return _einsum(a, b, epilogue, named=Labels(a_labels, b_labels, labels.result))
 
 
 def _without_repeats(x: Any, labels: list[Any]) -> tuple[Any, list[Any]]:
@@ -170,15 +144,9 @@ def _without_repeats(x: Any, labels: list[Any]) -> tuple[Any, list[Any]]:
 
 
 @compiled
-def _einsum(a: Any, b: Any, epilogue: Epilogue, *, subscripts: str) -> Any:
-    a_labels, b_labels, result = _labels(subscripts, a.shape, b.shape)
-    lengths: dict[Any, int] = {}
-    for label, length in zip(a_labels + b_labels, a.shape + b.shape):
-        if length != 1 and lengths.setdefault(label, length) != length:
-            raise ValueError(
-                f"a of shape {a.shape} and b of shape {b.shape} do not fit {subscripts!r}: {lengths[label]} meets "
-                f"{length}. Make paired axes equal, or 1."
-            )
+def _einsum(a: Any, b: Any, epilogue: Epilogue, *, named: Labels) -> Any:
+    a_labels, b_labels, result = map(list, named)
+    lengths = {label: n for label, n in zip(a_labels + b_labels, a.shape + b.shape) if n != 1}
 
     def prepared(x: Any, labels: list[Any]) -> tuple[Any, list[Any]]:
         # An axis of 1 that broadcasts is no axis at all.

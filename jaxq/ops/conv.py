@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
@@ -14,7 +15,7 @@ from jaxq.core.granularity import Shape
 from jaxq.core.qtensor import QTensor, assemble, codes_of, grid_of
 from jaxq.core.qtype import QTypeLike
 from jaxq.core.rounding import settle
-from jaxq.core.route import straight_through
+from jaxq.core.route import stand_in
 from jaxq.kernels.windows import Window, depthwise_sum, padded, taps
 from jaxq.ops.epilogue import Activation, Epilogue, as_epilogue, as_factor_operand
 from jaxq.ops.product import contract, expanded
@@ -106,24 +107,27 @@ def as_window(
 @compiled
 def _conv(x: Any, kernel: Any, epilogue: Epilogue, *, window: Window, layout: Any, groups: int) -> Any:
     def convolve(x: Any, kernel: Any) -> Array:
-        def in_float(precision: lax.Precision | None) -> Array:
-            options = window.strides, window.padding, window.input_dilation, window.dilation, layout, groups
-            return lax.conv_general_dilated(real(x), real(kernel), *options, precision=precision)
+        options = window.strides, window.padding, window.input_dilation, window.dilation, layout, groups
 
-        if not (isinstance(x, QTensor) and isinstance(kernel, QTensor)):
-            return in_float(lax.Precision.HIGHEST)
-        meaning = in_float(None)
+        def in_float(x: Array, kernel: Array, precision: lax.Precision | None = None) -> Array:
+            return lax.conv_general_dilated(x, kernel, *options, precision=precision)
+
+        floats = real(x), real(kernel)
         batch, channels, *space = layout.lhs_spec
-        # With a grid per pixel, no two terms of a sum share a scale.
-        if not (meaning.size and x.size) or any(grid_of(expanded(x)).counts[axis] != 1 for axis in space):
-            return in_float(lax.Precision.HIGHEST)
+        if (
+            not (isinstance(x, QTensor) and isinstance(kernel, QTensor))
+            or not (x.size and jax.eval_shape(in_float, *floats).size)
+            # With a grid per pixel, no two terms of a sum share a scale.
+            or any(grid_of(expanded(x)).counts[axis] != 1 for axis in space)
+        ):
+            return in_float(*floats, lax.Precision.HIGHEST)
         features, depth, *size = layout.rhs_spec
         x, kernel = lax.stop_gradient((expanded(x), expanded(kernel)))
         value = _integer_conv(
             x.transpose(batch, *space, channels), kernel.transpose(*size, depth, features), window, groups
         )
         batch, features, *space = layout.out_spec
-        return straight_through(jnp.moveaxis(value, range(x.ndim), (batch, *space, features)), meaning)
+        return stand_in(jnp.moveaxis(value, range(x.ndim), (batch, *space, features)), in_float, *floats)
 
     sources: list[list[tuple[int, int]]] = [[] for _ in range(x.ndim)]
     sources[layout.out_spec[0]], sources[layout.out_spec[1]] = [(0, layout.lhs_spec[0])], [(1, layout.rhs_spec[0])]

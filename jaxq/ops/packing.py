@@ -26,7 +26,7 @@ def pack(q: QTensor) -> QTensor:
     """
     if codes_per_byte(as_qtensor(q).dtype) == 1 or packing_of(q) is not None:
         return q
-    return repack(q, packing=choose_packing(q.shape, q.dtype))
+    return repack(q, packing=choose_packing(q.shape, q.dtype, grid_of(q).blocks))
 
 
 def unpack(q: QTensor) -> QTensor:

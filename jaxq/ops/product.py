@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxq.core.granularity import Shape, block_sizes
+from jaxq.core.packing import codes_per_byte
 from jaxq.core.qtensor import QTensor, codes_of, grid_of, packing_of, stored_codes
 from jaxq.core.rounding import settle
 from jaxq.kernels import platform
@@ -44,17 +45,22 @@ def _as_matrix(q: QTensor, batch: Shape, free: Shape, contracted: Shape) -> tupl
 
     depth_first = bool(free and contracted) and contracted[-1] < free[-1]
     groups = (batch, contracted, free) if depth_first else (batch, free, contracted)
-    packing = packing_of(q)
-    packed = packing is not None and packing.flattened is None and contracted[-1:] == (packing.axis + q.ndim,)
-    codes = stored_codes(q) if packed else codes_of(q)
+    depth_axis, packing, packed_axis = -2 if depth_first else -1, packing_of(q), None
+    # Bytes stay packed if their codes are neighbours in the matrix too, and no block ends inside one.
+    if packing is not None and packing.flattened is None:
+        if free[-1:] == (packing.axis + q.ndim,):
+            packed_axis = -3 - depth_axis
+        elif contracted[-1:] == (packing.axis + q.ndim,) and not (kept and block % codes_per_byte(q.dtype)):
+            packed_axis = depth_axis
+    codes = codes_of(q) if packed_axis is None else stored_codes(q)
     matrix = Matrix(
         _merged(codes, groups, codes.shape),
         _merged(grid.zero_point, groups, counts),
         _merged(grid.step, groups, counts) if kept else None,
         q.dtype,
-        -2 if depth_first else -1,
+        depth_axis,
         block,
-        packed,
+        packed_axis,
     )
     return matrix, None if kept else _merged(grid.step, (batch, free, contracted), counts)
 

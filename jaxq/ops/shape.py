@@ -43,7 +43,18 @@ def transpose(q: QTensor, axes: Shape) -> QTensor:
     order = checks.as_axes(axes, q.ndim, "axes")
     if len(order) != q.ndim:
         raise ValueError(f"axes must list all {q.ndim} axes in their new order, got {axes}, as in NumPy.")
-    return _transpose(q, order=order)
+    result = _transpose(q, order=order)
+    if checks.is_tracer(stored_codes(result)):
+        result._transpose_of = q, order
+    return result
+
+
+def untransposed(x: Any, labels: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
+    """`x` and its axes' labels as they were before a traced transpose, so that `a @ w.T` reads `w` in place."""
+    while hasattr(x, "_transpose_of"):
+        x, order = x._transpose_of
+        labels = tuple(labels[order.index(axis)] for axis in range(x.ndim))
+    return x, labels
 
 
 @compiled
@@ -137,7 +148,7 @@ def _batched(q: QTensor, *, axis: int) -> QTensor:
     grid = grid.map(lambda leaf: _with_length(leaf, axis, q.shape[axis]))
     if packing_of(q) is None or axis == q.ndim - 1:
         return moved(q, lambda x: x, grid)
-    packing = choose_packing(q.shape, q.dtype, first_axis=axis + 1)
+    packing = choose_packing(q.shape, q.dtype, grid.blocks, first_axis=axis + 1)
     stored = stored_codes(q) if packing == packing_of(q) else pack_codes(codes_of(q), q.dtype, packing)
     return assemble(stored, grid, route_of(q), packing)
 

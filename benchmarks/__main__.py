@@ -1,0 +1,22 @@
+"""Time jaxq beside its peers, on whichever device JAX finds."""
+
+import argparse
+import platform
+
+import jax
+
+from benchmarks import elementwise, overhead, peers, products, sweep
+
+TABLES = {"elementwise": elementwise, "overhead": overhead, "products": products, "sweep": sweep}
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+parser.add_argument("tables", nargs="*", metavar="table", help=f"any of {', '.join(TABLES)}; all by default")
+names = parser.parse_args().tables or list(TABLES)
+if unknown := set(names) - set(TABLES):
+    parser.error(f"no table {', '.join(unknown)}; choose from {', '.join(TABLES)}")
+
+print(f"{jax.devices()[0].device_kind} ({platform.machine()}), JAX {jax.__version__}, {peers.versions()}")
+print("Each peer's column is its time over jaxq's: above 1, jaxq is faster.")
+for name in names:
+    print(f"\n## {name}\n")
+    TABLES[name].run()

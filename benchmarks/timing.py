@@ -1,0 +1,56 @@
+"""Timing in turns, and tables."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+
+Work = Callable[[], Any]
+ON_CPU = jax.default_backend() == "cpu"
+
+
+def jitted(fn: Callable[..., Any], *args: Any) -> Work:
+    """Everything in `args` is traced, scales and zero points too."""
+    fn, args = jax.jit(fn), jax.device_put(args)
+    return lambda: fn(*args)
+
+
+def seconds(work: Work, calls: int = 1) -> float:
+    start = time.perf_counter()
+    for _ in range(calls):
+        result = work()
+        if ON_CPU:  # an accelerator gets its calls queued, or launches would be all that is timed
+            jax.block_until_ready(result)
+            result = None
+    jax.block_until_ready(result)
+    return (time.perf_counter() - start) / calls
+
+
+def race(contenders: Mapping[str, Work | None], turns: int = 9) -> dict[str, float]:
+    """Each contender's median time. They take turns, so that a noisy spell hits all alike."""
+    present = {name: work for name, work in contenders.items() if work is not None}
+    for work in present.values():
+        seconds(work)
+    calls = {name: max(2, min(500, int(0.03 / seconds(work)))) for name, work in present.items()}
+    times: dict[str, list[float]] = {name: [] for name in present}
+    for _ in range(turns):
+        for name, work in present.items():
+            time.sleep(0.01)  # the last contender's threads stop spinning
+            seconds(work)
+            times[name].append(seconds(work, calls[name]))
+    return {name: statistics.median(values) for name, values in times.items()}
+
+
+def ratios(times: Mapping[str, float], names: Sequence[str]) -> list[str]:
+    return [f"{times[name] / times['jaxq']:.2f}" if name in times else "-" for name in names]
+
+
+def print_header(*names: str) -> None:
+    print_row(*names)
+    print_row(*["---"] * len(names))
+
+
+def print_row(*cells: str) -> None:
+    print("| " + " | ".join(cells) + " |", flush=True)
