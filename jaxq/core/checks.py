@@ -1,5 +1,6 @@
 """Checks on arguments, made once, on entry."""
 
+import math
 import operator
 from typing import Any
 
@@ -10,14 +11,18 @@ import numpy as np
 from jaxq.core.qtype import QType
 
 MIN_SCALE, MAX_SCALE = 2.0**-60, 2.0**30
+MAX_FLOAT = float(np.finfo(np.float32).max)
 
 
 def is_tracer(value: Any) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
-def as_array(value: Any, name: str) -> Any:
-    """Real numbers as a JAX or NumPy array. Host values stay on the host, where a check is free."""
+def as_array(value: Any, name: str, range_checked: bool = False) -> Any:
+    """Real numbers as a JAX or NumPy array. Host values stay on the host, where a check is free.
+
+    64-bit values that JAX would wrap or overflow become float32, unless the caller checks their range.
+    """
     if not isinstance(value, jax.Array | np.ndarray):
         if not isinstance(value, int | float | complex | list | tuple | range | np.generic):
             kind = type(value)
@@ -28,11 +33,23 @@ def as_array(value: Any, name: str) -> Any:
                 cure = "Use jaxq.dequantize(q) for its values, or jaxq.requantize(q, scale) for a new grid"
             raise TypeError(f"{name} must be an array or a number, got {kind.__name__}. {cure}.")
         value = jnp.asarray(value) if any(map(is_tracer, jax.tree.leaves(value))) else np.asarray(value)
-    if value.dtype.kind not in "fiub" and not any(
+    if getattr(value.dtype, "kind", "key") not in ("f", "i", "u", "b") and not any(
         jnp.issubdtype(value.dtype, kind) for kind in (jnp.floating, jnp.integer)
     ):
         raise TypeError(f"{name} must hold real numbers, got {value.dtype}. Pass floats or integers.")
+    if value.dtype.itemsize == 8 and not range_checked:
+        held = jax.dtypes.canonicalize_dtype(value.dtype)
+        if held != value.dtype and (held.kind == "f" or (value.astype(held) != value).any()):
+            with np.errstate(over="ignore"):
+                return value.astype(np.float32)
     return value
+
+
+def as_number_or_array(value: Any, name: str) -> Any:
+    """As `as_array`, but a Python number that 32 bits hold stays one, and so stays weakly typed."""
+    if isinstance(value, float):
+        return as_array(value, name) if MAX_FLOAT < abs(float(value)) < math.inf else value
+    return value if isinstance(value, int) and abs(value) < 2**31 else as_array(value, name)
 
 
 def readable(value: Any, wait: bool) -> np.ndarray | None:
@@ -45,7 +62,7 @@ def readable(value: Any, wait: bool) -> np.ndarray | None:
 def as_scale(scale: Any, name: str, wait: bool) -> Any:
     if type(scale) is float and MIN_SCALE <= scale <= MAX_SCALE:
         return np.float32(scale)
-    scale = as_array(scale, name)
+    scale = as_array(scale, name, range_checked=True)
     if (values := readable(scale, wait)) is not None:
         values = values.astype(np.float64)
         bad = ~((values >= MIN_SCALE) & (values <= MAX_SCALE))
@@ -61,7 +78,7 @@ def as_zero_point(zero_point: Any, dtype: QType, name: str, wait: bool) -> Any:
     """int32, or float32 if it was given as a float, which can be learned."""
     if type(zero_point) is int and dtype.qmin <= zero_point <= dtype.qmax:
         return np.int32(zero_point)
-    zero_point = as_array(zero_point, name)
+    zero_point = as_array(zero_point, name, range_checked=True)
     if (values := readable(zero_point, wait)) is not None:
         check_codes(np.rint(values.astype(np.float64)), dtype, name)
     wanted = np.float32 if jnp.issubdtype(zero_point.dtype, jnp.floating) else np.int32
@@ -82,9 +99,9 @@ def as_factor(value: Any, name: str) -> Any:
     array = as_array(value, name)
     if array.ndim:
         raise ValueError(f"{name} must be a scalar, got shape {array.shape}. For arrays use mul or prelu.")
-    if not isinstance(array, jax.Array) and not abs(float(array)) <= float(np.finfo(np.float32).max):
+    if not isinstance(array, jax.Array) and not abs(float(array)) <= MAX_FLOAT:
         raise ValueError(f"{name} must be finite in float32, got {value}. Pass a finite number.")
-    return value
+    return value if type(value) is float else as_number_or_array(value, name)
 
 
 def as_int(value: Any, name: str) -> int:

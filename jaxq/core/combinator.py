@@ -65,7 +65,7 @@ def compiled(fn: F) -> F:
 
 def as_operand(value: Any, name: str) -> Any:
     """A QTensor, an array, or a Python number, which stays weakly typed."""
-    return value if isinstance(value, QTensor | int | float) else checks.as_array(value, name)
+    return value if isinstance(value, QTensor) else checks.as_number_or_array(value, name)
 
 
 def output_qparams(scale: Any, zero_point: Any, dtype: Any, *operands: Any) -> QParams | None:

@@ -1,5 +1,6 @@
 """QParams: a grid without data."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -52,7 +53,7 @@ class QParams:
         block_size: BlockSize = None,
     ) -> None:
         checked = make_qparams(scale, zero_point, dtype, granularity.as_granularity(axis, block_size))
-        self._leaves, self._static = tuple(map(jnp.asarray, checked._leaves)), checked._static
+        self._leaves, self._static = tuple(map(jnp.array, checked._leaves)), checked._static
 
     @property
     def scale(self) -> Array:
@@ -188,6 +189,20 @@ def fit(qparams: QParams, shape: Shape) -> Grid:
     scale = scale.astype(jnp.float32)
     scale = straight_through(clamp_scale(scale), scale)
     return Grid(scale, zero_point, dtype, blocks, multiplier[0] if multiplier else None, multiplier_bits)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _fitted_leaves(qparams: QParams, shape: Shape) -> tuple[Array, ...]:
+    return fit(qparams, shape).leaves
+
+
+def fit_at_once(qparams: QParams, shape: Shape) -> Grid:
+    """`fit` as one compiled call, for use outside an op."""
+    dtype, named, _, multiplier_bits = qparams._static
+    scale, zero_point, *multiplier = _fitted_leaves(qparams, shape)
+    return Grid(
+        scale, zero_point, dtype, named.layout(shape)[1], multiplier[0] if multiplier else None, multiplier_bits
+    )
 
 
 def clamp_scale(scale: Array) -> Array:

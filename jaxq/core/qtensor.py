@@ -14,7 +14,7 @@ from jaxq.core import checks, granularity
 from jaxq.core.granularity import Axis, Blocks, BlockSize, Shape
 from jaxq.core.grid import Grid
 from jaxq.core.packing import Packing, unpack_codes, unpacked_shape
-from jaxq.core.qparams import QParams, as_qparams, fit, from_grid, summarize
+from jaxq.core.qparams import QParams, as_qparams, fit_at_once, from_grid, summarize
 from jaxq.core.qtype import QType, QTypeLike, as_qtype, storage_dtype
 from jaxq.core.route import Routed, guard_lost_route, refuse_gradient, routes_travel
 
@@ -55,17 +55,17 @@ class QTensor:
         axis: Axis = None,
         block_size: BlockSize = None,
     ) -> None:
-        codes = checks.as_array(int_repr, "int_repr")
+        codes = checks.as_array(int_repr, "int_repr", range_checked=True)
         if not jnp.issubdtype(codes.dtype, jnp.integer):
             raise TypeError(f"int_repr must hold integers, got {codes.dtype}. For floats use jaxq.quantize(x, scale).")
         if not isinstance(scale, QParams):
             dtype = as_qtype(codes.dtype, "int_repr's type, or dtype,") if dtype is None else dtype
-        unset = isinstance(scale, QParams) and isinstance(zero_point, int) and zero_point == 0
+        unset = isinstance(scale, QParams | None) and isinstance(zero_point, int) and zero_point == 0
         named = granularity.as_granularity(axis, block_size)
         qparams = as_qparams(scale, None if unset else zero_point, dtype, named=named)
         if qparams is None:
             raise TypeError("scale must be a number, an array or a QParams, got None. Pass the codes' scale.")
-        grid = fit(qparams, codes.shape)
+        grid = fit_at_once(qparams, codes.shape)
         codes = _as_codes(codes, grid.dtype)
         route = None
         if grid.zero_point.dtype != jnp.int32 and checks.is_tracer(grid.zero_point):
@@ -159,6 +159,13 @@ class QTensor:
     def __bool__(self) -> NoReturn:
         self.__array__()
 
+    def __eq__(self, other: object) -> bool:
+        # Python's fallback would make `q == 0` plain False.
+        if other is not self and isinstance(other, QTensor | jax.Array | np.ndarray | np.generic | int | float):
+            self.__array__()
+        return other is self
+
+    __hash__ = object.__hash__
     __array_ufunc__ = None  # so that `numpy_array + q` comes to us
 
     if TYPE_CHECKING:  # jaxq.ops.operators defines these
@@ -189,7 +196,8 @@ def _as_codes(codes: Any, dtype: QType) -> Array:
         else:
             bounds = np.array([max(held.min, dtype.qmin), min(held.max, dtype.qmax)], codes.dtype)
             codes = jnp.clip(codes, *bounds)
-    return jnp.asarray(codes.astype(storage_dtype(dtype), copy=False))
+    # NumPy's astype copies. JAX may share a host array's memory, which its owner can still change.
+    return jnp.asarray(codes.astype(storage_dtype(dtype)))
 
 
 def assemble(stored: Array, grid: Grid, route: Array | None = None, packing: Packing | None = None) -> QTensor:

@@ -41,8 +41,8 @@ def getitem(q: QTensor, index: Any) -> QTensor:
 def _entries(index: Any, shape: Shape) -> list[Any]:
     """A slice or an integer array for every axis, between any `None` and an `...` that stands for no axis."""
     given: list[Any] = [
-        entry if entry is None or entry is ... or isinstance(entry, slice) else checks.as_array(entry, "index")
-        for entry in (index if isinstance(index, tuple) else (index,))
+        e if e is None or e is ... or isinstance(e, slice) else checks.as_array(e, "index", range_checked=True)
+        for e in (index if isinstance(index, tuple) else (index,))
     ]
     arrays = [entry for entry in given if hasattr(entry, "dtype")]
     used = sum(isinstance(e, slice) for e in given) + sum(a.ndim if a.dtype == bool else 1 for a in arrays)

@@ -88,8 +88,11 @@ def _matching_axes(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int
 @compiled
 def _reshape(q: QTensor, *, shape: Shape) -> QTensor:
     grid = grid_of(q)
-    if not q.size:  # no value is left for a scale to describe
-        grid = grid.map(lambda leaf: leaf.max(initial=1).reshape((1,) * len(shape)), blocks=())
+    if not q.size:  # no value is left to describe, so one scale will do
+        ones = (1,) * len(shape)
+        grid = grid.map(
+            lambda leaf: leaf.ravel()[0].reshape(ones) if leaf.size else jnp.ones(ones, leaf.dtype), blocks=()
+        )
         return moved(q, lambda x: x.reshape(shape), grid)
     sizes, counts, new_sizes, new_counts = block_sizes(grid.blocks, q.ndim), list(grid.counts), {}, {}
     refusal = ValueError(
