@@ -10,6 +10,7 @@ import jaxq
 
 jax.config.update("jax_num_cpu_devices", 4)
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=20, database=None)
+settings.register_profile("thorough", deadline=None, max_examples=200, database=None)
 settings.load_profile("quick")
 
 
