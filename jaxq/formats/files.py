@@ -1,11 +1,92 @@
-"""Saving and loading trees of tensors."""
+"""Saving and loading trees of tensors. docs/files.md specifies the format."""
 
+import io
+import json
+from pathlib import Path
 from typing import Any
 
+import safetensors
+import safetensors.numpy
 
-def save(path: Any, tree: Any) -> None:
-    raise NotImplementedError
+from jaxq.formats.atomic import FilePath, as_path, replacing
+from jaxq.formats.fields import brief, naming
+from jaxq.formats.file_format import METADATA_KEY, VERSION, checksum
+from jaxq.formats.file_reader import NO_LIKE, Reader
+from jaxq.formats.file_writer import Writer
 
 
-def load(path: Any, like: Any = None) -> Any:
-    raise NotImplementedError
+def save(path: FilePath, tree: Any) -> None:
+    """Write a pytree of QTensors, QParams, arrays, PRNG keys, numbers, strings and None to a safetensors file.
+
+    Codes of fewer than 8 bits take their true size. If saving fails or is killed, an earlier file stays whole.
+    Leaves such as functions are not saved: `load` takes them from `like`.
+
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     jaxq.save(f"{folder}/model.safetensors", {"w": jaxq.quantize(jnp.ones(2), 0.5), "step": 7})
+    ...     tree = jaxq.load(f"{folder}/model.safetensors")
+    >>> tree["w"].int_repr.tolist(), tree["step"]
+    ([2, 2], 7)
+    """
+    path, writer = as_path(path), Writer()
+    with naming(str(path)):
+        manifest = json.dumps(writer.node(tree), separators=(",", ":"))
+    with replacing(path) as draft:
+        try:
+            metadata = {METADATA_KEY: f"{VERSION} {checksum(manifest)} {manifest}"}
+            safetensors.numpy.save_file(writer.tensors, draft, metadata)
+        except safetensors.SafetensorError as error:
+            raise OSError(f"{path}: could not be written ({error}).") from None
+
+
+def load(path: FilePath, like: Any = None) -> Any:
+    """The tree that `save` wrote. A truncated, damaged, foreign or newer file is a ValueError.
+
+    Args:
+        path: The file.
+        like: A tree of the saved structure, needed if that had containers other than dicts, lists and tuples.
+            It gives the containers and the leaves that were not saved. Its arrays and QTensors are only compared
+            by shape and type, so they may come from `jax.eval_shape`.
+    """
+    path = as_path(path)
+    with path.open("rb") as file, naming(str(path)):
+        header = _read_header(path, file)
+        manifest = _manifest(header.pop("__metadata__", None) or {})
+        reader = Reader(file, header, file.tell())
+        try:
+            loader = reader.loader(json.loads(manifest), NO_LIKE if like is None else like)
+            if reader.unused:
+                raise ValueError(f"nothing uses the tensors {brief.repr(list(header))}, so the file is inconsistent.")
+            return loader()
+        except RecursionError:
+            raise ValueError("its tree is nested too deeply.") from None
+        except (TypeError, OverflowError) as error:
+            raise ValueError(f"the file is inconsistent: {error}") from None
+
+
+def _read_header(path: Path, file: io.BufferedReader) -> dict[str, Any]:
+    # The library checks every size and offset against the file's length. We then read the bytes ourselves,
+    # since its memory map and its copy of each tensor would triple the memory that loading takes.
+    try:
+        with safetensors.safe_open(path, "numpy"):
+            pass
+    except (safetensors.SafetensorError, OSError) as error:
+        raise ValueError(
+            f"this file is truncated, or is not a safetensors file ({error}). It starts with {file.read(24)!r}. "
+            "Check that jaxq.save wrote it and that it was copied whole."
+        ) from None
+    return json.loads(file.read(int.from_bytes(file.read(8), "little")))
+
+
+def _manifest(metadata: dict[str, str]) -> str:
+    if METADATA_KEY not in metadata:
+        raise ValueError("this is a safetensors file, but jaxq.save did not write it. Use safetensors' load_file.")
+    version, _, rest = metadata[METADATA_KEY].partition(" ")
+    if version != str(VERSION):
+        raise ValueError(
+            f"this file has format version {version[:20]}, and this jaxq reads version {VERSION}. Upgrade jaxq."
+        )
+    expected, _, manifest = rest.partition(" ")
+    if checksum(manifest) != expected:
+        raise ValueError("its manifest does not match its checksum, so the file is damaged. Fetch another copy.")
+    return manifest

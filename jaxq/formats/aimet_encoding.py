@@ -1,0 +1,158 @@
+"""One tensor's entry in an AIMET file, whatever the file's version."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from jaxq.core import checks
+from jaxq.core.granularity import Shape, block_count
+from jaxq.core.grid import multiplier_dtype
+from jaxq.core.qparams import QParams, summarize
+from jaxq.core.qtype import QType
+from jaxq.formats import grids
+from jaxq.formats.fields import naming
+
+# ONNX's types, which are all that version 2 has.
+INTEGER_TYPES = {
+    f"{'' if signed else 'u'}int{bits}": QType(bits, signed)
+    for bits in (2, 4, 8, 16, 32)
+    for signed in (True, False)
+    if signed or bits < 32
+}
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Encoding:
+    """A tensor's grid as `load` found it. Files hold no shapes, so `qparams` takes one.
+
+    Attributes:
+        name: The tensor's name.
+        dtype: The codes' QType or, for a tensor that stays in float, `np.float16` or `np.float32`.
+        is_param: Whether the file lists it with the parameters or the activations. None in version 2.
+    """
+
+    name: str
+    dtype: QType | np.dtype
+    is_param: bool | None = None
+    # Scalars per tensor, and vectors per channel. Blocks have the tensor's rank if `_axis` is known, and are
+    # otherwise flat, channel by channel.
+    _scale: np.ndarray = dataclasses.field(default_factory=lambda: np.ones((), np.float32))
+    _zero_point: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros((), np.int64))  # as _scale
+    _axis: int | None = None  # of the blocks if there are any, else of the channels
+    _block_size: int | None = None
+    _multiplier: np.ndarray | None = None  # LPBQ: per block, while _scale is per channel
+    _multiplier_bits: int = 0
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.dtype, QType):
+            return
+        if not self._scale.size or self._scale.shape != self._zero_point.shape:
+            raise ValueError(
+                f"it needs as many offsets or zero points as scales, and at least one, got the shapes "
+                f"{self._zero_point.shape} and {self._scale.shape}."
+            )
+        if np.abs(self._zero_point).max() >= 2**24:
+            raise ValueError("its 32-bit zero point is too far from 0 to be exact in float32. Make it symmetric.")
+        if self._block_size is not None and self._block_size < 1:
+            raise ValueError(f"block_size must be at least 1, got {self._block_size}.")
+        if self._multiplier is not None:
+            grids.check_expansion(self.dtype, self._multiplier_bits, self._multiplier, self._zero_point)
+            object.__setattr__(self, "_multiplier", self._multiplier.astype(multiplier_dtype(self._multiplier_bits)))
+
+    @property
+    def is_float(self) -> bool:
+        """Whether the tensor stays in float, and so has no `qparams`."""
+        return not isinstance(self.dtype, QType)
+
+    def qparams(self, shape: Shape, axis: int | None = None) -> QParams:
+        """The grid for a tensor of `shape`.
+
+        `axis` is the output-channel axis. Files before version 2 do not have it. With later files it moves
+        the grid to your layout, such as from PyTorch's OIHW to Flax's HWIO. Blocks run along the input
+        channels, the axis next to it. A per-tensor encoding ignores it.
+        """
+        with naming(f"Encoding {self.name!r}"):
+            if not isinstance(self.dtype, QType):
+                raise ValueError(f"the tensor stays in {self.dtype}, so it has no QParams. Check is_float first.")
+            shape = grids.as_shape(shape)
+            if self._block_size is None and self._scale.size == 1:
+                return grids.to_qparams(self.dtype, self._scale.reshape(()), self._zero_point.reshape(()))
+            if axis is not None:
+                (axis,) = checks.as_axes(checks.as_int(axis, "axis"), len(shape))
+            elif self._axis is None and len(shape) != 1:
+                raise ValueError(
+                    "the file does not say which axis has the output channels. "
+                    "Pass axis=0 for [N, K] or OIHW weights, or axis=-1 for [K, N] or HWIO."
+                )
+            if self._block_size is None:
+                return grids.to_qparams(self.dtype, *self._per_channel(shape, axis))
+            leaves, block_axis = self._per_block(shape, axis, self._block_size)
+            blocks, multiplier = {block_axis: self._block_size}, None if self._multiplier is None else leaves[2]
+            return grids.to_qparams(self.dtype, leaves[0], leaves[1], blocks, multiplier, self._multiplier_bits)
+
+    def _per_channel(self, shape: Shape, axis: int | None) -> tuple[np.ndarray, np.ndarray]:
+        axes = checks.as_axes((self._axis or 0) if axis is None else axis, len(shape))
+        if shape[axes[0]] != self._scale.size:
+            raise ValueError(
+                f"its {self._scale.size} scales do not fit axis {axes[0]} of shape {shape}. "
+                "Pass the axis of the output channels."
+            )
+        return grids.along(self._scale, axes, len(shape)), grids.along(self._zero_point, axes, len(shape))
+
+    def _per_block(self, shape: Shape, axis: int | None, size: int) -> tuple[list[np.ndarray], int]:
+        """The leaves, of the data's rank, and the axis of their blocks."""
+        found, own_axis = self._leaves[-1].shape, self._axis
+        if own_axis is not None:
+            others = [i for i in grids.varying_axes(*self._leaves) if i != own_axis]
+            if axis is None or (len(found) == len(shape) and axis in others):
+                counts = [block_count(n, size) if i == own_axis else n for i, n in enumerate(shape)]
+                spatial = [i for i in range(len(shape)) if i != own_axis and (others or len(shape) != 2)]
+                if len(found) != len(shape) or any(
+                    n != count and (n != 1 or i not in spatial) for i, (n, count) in enumerate(zip(found, counts))
+                ):
+                    raise ValueError(
+                        f"its scales of shape {found}, for blocks of {size} on axis {own_axis}, do not fit shape "
+                        f"{shape}. If your layout is not the file's, pass the axis of the output channels."
+                    )
+                return self._leaves, own_axis
+        axis = axis or 0
+        inputs = grids.input_axis(axis, len(shape))
+        counts = [shape[axis], block_count(shape[inputs], size)]
+        rows = self._by_channel()
+        if rows[-1].size != counts[0] * counts[1] or (rows[-1].ndim == 2 and len(rows[-1]) != counts[0]):
+            raise ValueError(
+                f"its scales of shape {found} do not fit the {counts[0]} channels of {counts[1]} blocks that "
+                f"shape {shape} has on axes {axis} and {inputs}. Check the shape and the axis."
+            )
+        return [grids.along(leaf.reshape(counts[0], -1), (axis, inputs), len(shape)) for leaf in rows], inputs
+
+    @property
+    def _leaves(self) -> list[np.ndarray]:
+        """The last has one entry per block, if there are blocks."""
+        return [self._scale, self._zero_point] + ([] if self._multiplier is None else [self._multiplier])
+
+    def _by_channel(self) -> list[np.ndarray]:
+        """The leaves of a blocked encoding, channel by channel: a row each, where the channels are known."""
+        if self._axis is None:
+            return self._leaves if self._multiplier is None else [x.reshape(self._scale.size, -1) for x in self._leaves]
+        if len([i for i in grids.varying_axes(*self._leaves) if i != self._axis]) > 1:
+            raise ValueError(
+                f"its scales of shape {self._leaves[-1].shape} vary along more than channels and blocks, which "
+                "only version 2 can hold, in the layout that it was written for."
+            )
+        rows = [np.moveaxis(leaf, self._axis, -1) for leaf in self._leaves]
+        return [leaf.reshape(-1, leaf.shape[-1]) for leaf in rows]
+
+    def __eq__(self, other: Any) -> bool:
+        return type(other) is Encoding and all(map(np.array_equal, vars(self).values(), vars(other).values()))
+
+    def __repr__(self) -> str:
+        if self.is_float:
+            return f"Encoding({self.name!r}, {self.dtype})"
+        kind = "per tensor" if self._scale.size == 1 else f"{self._scale.size} channels"
+        kind = kind if self._block_size is None else f"blocks of {self._block_size}"
+        kind += "" if self._axis is None else f" on axis {self._axis}"
+        kind += f", {self._multiplier_bits}-bit multipliers" if self._multiplier_bits else ""
+        values = f"scale={summarize(self._scale)}, zero_point={summarize(self._zero_point)}"
+        return f"Encoding({self.name!r}, {self.dtype}, {kind}, {values})"

@@ -1,0 +1,242 @@
+"""Reading AIMET `.encodings` files."""
+
+import json
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from jaxq.core import checks
+from jaxq.core.qtype import QType
+from jaxq.formats import grids
+from jaxq.formats.aimet_encoding import INTEGER_TYPES, Encoding
+from jaxq.formats.atomic import FilePath, as_path
+from jaxq.formats.fields import as_floats, as_integers, as_scales, brief, field, naming, present
+
+VERSIONS = ("0.6.1", "1.0.0", "2.0.0", "2.1.0")
+# LPBQ for 8 billion weights in blocks of 32, indented as AIMET writes it, takes about 5 GB.
+MAX_FILE_BYTES = 8 * 2**30
+_SECTIONS = {"activation_encodings": False, "param_encodings": True}
+_HALF_STEP = "it lies on a half-step grid, and a jaxq zero point is a whole number. Export it without the shift."
+
+
+def load(path: FilePath) -> dict[str, Encoding]:
+    """The encodings of an AIMET file of version 0.6.1, 1.0.0, 2.0.0 or 2.1.0, by tensor name.
+
+    `encodings[name].qparams(shape, axis)` gives a tensor's grid. An entry that jaxq cannot represent, such as
+    float8, is a ValueError that names the tensor. So is a file above 8 GiB.
+    """
+    path = as_path(path)
+    encodings: dict[str, Encoding] = {}
+    edited = []
+    with path.open("rb") as file, naming(str(path)):
+        if (size := path.stat().st_size) > MAX_FILE_BYTES:
+            raise ValueError(f"its {size} bytes are above the limit of 8 GiB. Split it by tensor.")
+        try:
+            for name, entry, is_param in _entries(_parse(file.read(size))):
+                with naming(f"tensor {brief.repr(name)}"):
+                    if is_param is None:
+                        encoding = Encoding(name=name, **_version_2(entry))
+                    else:
+                        fields = _version_0(entry) if isinstance(entry, list) else _version_1(entry)
+                        encoding = Encoding(name=name, is_param=is_param, **fields)
+                    if (first := encodings.setdefault(name, encoding)) is not encoding and first != encoding:
+                        raise ValueError("it has two different entries. Remove one.")
+                    if isinstance(entry, list) and _range_disagrees(entry):
+                        edited.append(name)
+        except RecursionError:
+            raise ValueError("it is nested too deeply to be an encodings file.") from None
+    if edited:
+        warnings.warn(
+            f"{path}: the min and max of {brief.repr(edited)} disagree with their scale and offset, which jaxq "
+            "uses. Make them agree.",
+            stacklevel=2,
+        )
+    return encodings
+
+
+def _parse(data: bytes) -> Any:
+    try:
+        return json.loads(data, object_pairs_hook=_unique)
+    except (json.JSONDecodeError, UnicodeDecodeError) as error:
+        raise ValueError(f"it is truncated, or is not JSON in UTF-8 or UTF-16 ({error}).") from None
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    merged = dict(pairs)
+    if len(merged) < len(pairs):
+        for key, value in pairs:
+            if value != merged[key]:
+                raise ValueError(f"{brief.repr(key)} appears twice in one object, with different values. Remove one.")
+    return merged
+
+
+def _entries(document: Any) -> Iterator[tuple[str, Any, bool | None]]:
+    """Each tensor's name and entry, and whether it is a parameter. An entry's form tells its version."""
+    foreign = ValueError(
+        "it is JSON, but has no 'param_encodings', 'activation_encodings' or 'encodings'. "
+        "Pass the .encodings file that AIMET exported."
+    )
+    if not isinstance(document, dict):
+        raise foreign
+    if document.get("version") not in (*VERSIONS, None):
+        raise ValueError(f"its version is {brief.repr(document['version'])}. Export one of {', '.join(VERSIONS)}.")
+    sections = [key for key in ("encodings", *_SECTIONS) if key in document]
+    if not sections:  # AdaRound writes a bare map of parameters
+        if not document or not all(isinstance(entry, list) for entry in document.values()):
+            raise foreign
+        yield from ((name, entry, True) for name, entry in document.items())
+    for key in sections:
+        section = document[key]
+        if key in _SECTIONS and isinstance(section, dict):
+            yield from ((name, entry, _SECTIONS[key]) for name, entry in _named(section))
+        else:
+            for i, entry in enumerate(field(document, key, list)):
+                with naming(f"entry {i} of {key!r}"):
+                    name = field(entry, "name", str)
+                yield name, entry, _SECTIONS.get(key)
+
+
+def _named(section: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Version 0.6.1's lists. `*_torch.encodings` nests them, as in `conv1.output.0`, and unwraps lists of one."""
+    for name, entry in section.items():
+        if isinstance(entry, dict) and entry.keys() <= {"input", "output"}:
+            for side in entry:
+                with naming(f"tensor {brief.repr(name)}"):
+                    indexed = field(entry, side, dict)
+                yield from _named({f"{name}.{side}.{index}": value for index, value in indexed.items()})
+        else:
+            yield name, entry if isinstance(entry, list) or (type(entry) is dict and "bw" in entry) else [entry]
+
+
+def _version_0(channels: list[Any]) -> dict[str, Any]:
+    if not channels:
+        raise ValueError("its list of encodings is empty. Remove it.")
+    types = {_type(entry, "bitwidth", "is_symmetric") for entry in channels}
+    if len(types) > 1:
+        raise ValueError(f"its channels differ in type: {sorted(map(str, types))}. Give them one.")
+    if not isinstance(dtype := types.pop(), QType):
+        return {"dtype": dtype}
+    scale, offset = ([present(entry, key) for entry in channels] for key in ("scale", "offset"))
+    shift = [entry.get("zero_point_shift") or 0 for entry in channels]
+    return _unsigned_grid(dtype, scale, offset, shift)
+
+
+def _version_1(entry: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(dtype := _type(entry, "bw", "is_sym"), QType):
+        return {"dtype": dtype}
+    kind, shift = field(entry, "enc_type", str).upper(), entry.get("zero_point_shift") or 0
+    fields = _unsigned_grid(dtype, present(entry, "scale"), present(entry, "offset"), shift)
+    channels = fields["_scale"].size
+    if kind == "PER_CHANNEL" or (kind == "PER_TENSOR" and channels == 1):
+        return fields
+    if kind not in ("PER_BLOCK", "LPBQ"):
+        raise ValueError(
+            f"enc_type is {brief.repr(kind)} with {channels} scales. "
+            "Use PER_TENSOR with one, PER_CHANNEL, PER_BLOCK or LPBQ."
+        )
+    fields["_block_size"] = field(entry, "block_size", int)
+    if kind == "PER_BLOCK":
+        return fields
+    multiplier = as_integers(present(entry, "per_block_int_scale"), "per_block_int_scale")
+    if multiplier.ndim != 1 or not 0 < channels <= multiplier.size or multiplier.size % channels:
+        raise ValueError(f"per_block_int_scale of shape {multiplier.shape} is no flat list for {channels} channels.")
+    codes = QType(field(entry, "compressed_bw", int), dtype.signed)
+    return fields | {"dtype": codes, "_multiplier": multiplier, "_multiplier_bits": dtype.bits - codes.bits}
+
+
+def _type(entry: Any, width_key: str, symmetry_key: str) -> QType | np.dtype:
+    """Symmetric entries are signed. So are all of 32 bits, since there is no unsigned type of that width."""
+    bits, kind = field(entry, width_key, int), str(entry.get("dtype", "int")).lower()
+    if kind == "float" and bits in (16, 32):
+        return np.dtype(f"float{bits}")
+    if kind != "int":
+        raise ValueError(f"jaxq has no type for dtype {brief.repr(kind)} with {bits} bits. Use int, or float16.")
+    symmetric = str(present(entry, symmetry_key)).lower()  # "True" in 0.6.1, true in 1.0.0
+    if symmetric not in ("true", "false"):
+        raise ValueError(f"{symmetry_key!r} must be true or false, got {brief.repr(entry[symmetry_key])}.")
+    return QType(bits, signed=symmetric == "true" or bits == 32)
+
+
+def _unsigned_grid(dtype: QType, scale: Any, offset: Any, shift: Any) -> dict[str, Any]:
+    """Before version 2, an offset is that of unsigned codes, even where the codes are signed."""
+    if as_floats(shift, "zero_point_shift").any():
+        raise ValueError(_HALF_STEP)
+    zero_point = dtype.qmin - np.atleast_1d(_whole_steps(offset, "offset", 1 - 2**dtype.bits, 0))
+    scales = np.atleast_1d(as_scales(scale, "scale"))
+    if scales.ndim != 1:
+        raise ValueError(f"scale must be a flat list, got shape {scales.shape}.")
+    return {"dtype": dtype, "_scale": scales, "_zero_point": zero_point}
+
+
+def _whole_steps(values: Any, name: str, low: int, high: int) -> np.ndarray:
+    floats = as_floats(values, name)
+    if (np.abs(np.modf(floats)[0]) == 0.5).any():
+        raise ValueError(_HALF_STEP)
+    return as_integers(floats, name, low, high)
+
+
+def _range_disagrees(channels: list[dict[str, Any]]) -> bool:
+    """Whether `min` or `max` is off by more than AIMET's symmetric modes and rounded digits explain."""
+    for entry in channels:
+        if "min" in entry and "max" in entry and str(entry.get("dtype")).lower() != "float":
+            scale, offset, steps = entry["scale"], entry["offset"], 2 ** entry["bitwidth"] - 1
+            for found, code in (entry["min"], offset), (entry["max"], offset + steps):
+                slack = scale * (1.5 + steps / 100)
+                if type(found) not in (int, float) or not code * scale - slack <= found <= code * scale + slack:
+                    return True
+    return False
+
+
+def _version_2(entry: dict[str, Any]) -> dict[str, Any]:
+    name = field(entry, "output_dtype", str)
+    if (dtype := INTEGER_TYPES.get(name.lower())) is None:
+        raise ValueError(f"jaxq has no type for {brief.repr(name)}. Use one of {', '.join(INTEGER_TYPES)}.")
+    scale, multiplier = _scales(entry)
+    per_block = scale if multiplier is None else multiplier
+    given = 0 if entry.get("y_zero_point") is None else entry["y_zero_point"]
+    zero_point = _whole_steps(given, "y_zero_point", dtype.qmin, dtype.qmax)
+    if zero_point.size == 1 or (multiplier is not None and zero_point.size):  # LPBQ's must all be 0
+        zero_point = np.full(scale.shape, max(zero_point.min(), zero_point.max(), key=abs))
+    fields: dict[str, Any] = {"dtype": dtype, "_scale": scale, "_zero_point": zero_point}
+    if multiplier is None and entry.get("block_size") in (None, 0):  # ONNX writes 0 for no blocks
+        if scale.ndim > 1 and scale.size > 1:
+            raise ValueError(f"y_scale has shape {scale.shape} but there is no block_size. Add it, or flatten it.")
+        return fields | ({"_axis": field(entry, "axis", int)} if scale.size > 1 else {})
+    if multiplier is not None and entry.get("axis") is None:  # optional, since the shapes show it
+        axes = [i for i, (n, count) in enumerate(zip(scale.shape, multiplier.shape)) if n != count]
+        entry = entry | ({"axis": axes[0]} if len(axes) == 1 else {})
+    (axis,) = checks.as_axes(field(entry, "axis", int), per_block.ndim)
+    fields |= {"_axis": axis, "_block_size": field(entry, "block_size", int)}
+    if multiplier is None:
+        return fields
+    wanted = tuple(1 if i == axis else n for i, n in enumerate(multiplier.shape))
+    fits = scale.ndim == len(wanted) and all(n in (1, count) for n, count in zip(scale.shape, wanted))
+    if not fits or not multiplier.size:
+        raise ValueError(f"its channel scales must have shape {wanted} to fit its block scales, got {scale.shape}.")
+    # The file does not give the multipliers' width. QNN expands to 8 bits, or else to 16.
+    bits = (8 if dtype.bits < 8 and multiplier.max() <= 2 ** (8 - dtype.bits) else 16) - dtype.bits
+    fields |= {key: np.broadcast_to(fields[key], wanted) for key in ("_scale", "_zero_point") if zero_point.size}
+    return fields | {"_multiplier": multiplier, "_multiplier_bits": bits}
+
+
+def _scales(entry: dict[str, Any]) -> tuple[np.ndarray, np.ndarray | None]:
+    """The float scales and, for LPBQ, the integer ones."""
+    if entry.get("per_block_int_scale") is not None:
+        multiplier = as_integers(entry["per_block_int_scale"], "per_block_int_scale")
+        return as_scales(present(entry, "per_channel_float_scale"), "per_channel_float_scale"), multiplier
+    if not isinstance(quantized := present(entry, "y_scale"), dict):
+        return as_scales(quantized, "y_scale"), None
+    kind, zero_point = quantized.get("input_dtype") or "int32", quantized.get("x_zero_point") or 0
+    if str(kind) not in INTEGER_TYPES or quantized.get("block_size") or as_floats(zero_point, "x_zero_point").any():
+        raise ValueError(
+            "of quantized scales jaxq has only LPBQ's: integers, times a float per channel, with no "
+            f"x_zero_point or block_size. Got {brief.repr(quantized | {'x': ..., 'x_scale': ...})}."
+        )
+    multiplier, scale = as_integers(present(quantized, "x"), "x"), as_scales(present(quantized, "x_scale"), "x_scale")
+    if scale.size == 1:
+        scale = scale.reshape((1,) * multiplier.ndim)
+    elif scale.ndim == 1:
+        scale = grids.along(scale, checks.as_axes(field(quantized, "axis", int), multiplier.ndim), multiplier.ndim)
+    return scale, multiplier

@@ -1,0 +1,48 @@
+"""Codes of fewer than 8 bits as one run of bits: row-major, lowest bit first, in two's complement."""
+
+import math
+
+import numpy as np
+
+from jaxq.core.granularity import block_count
+from jaxq.core.qtype import QType, storage_dtype
+
+
+def stream_bytes(count: int, bits: int) -> int:
+    return block_count(count * bits, 8)
+
+
+def _group(bits: int) -> tuple[int, int]:
+    """The fewest codes that fill whole bytes, and those bytes."""
+    return 8 // math.gcd(bits, 8), bits // math.gcd(bits, 8)
+
+
+def _rows(flat: np.ndarray, length: int) -> np.ndarray:
+    return (np.pad(flat, (0, -flat.size % length)) if flat.size % length else flat).reshape(-1, length)
+
+
+def to_stream(codes: np.ndarray, bits: int) -> np.ndarray:
+    codes_in_group, bytes_in_group = _group(bits)
+    groups = _rows(codes.reshape(-1).view(np.uint8), codes_in_group)
+    stream = np.zeros((len(groups), bytes_in_group), np.uint8)
+    for i in range(codes_in_group):
+        byte, shift = divmod(i * bits, 8)
+        code = groups[:, i] & (2**bits - 1)
+        stream[:, byte] |= code << shift
+        if shift + bits > 8:
+            stream[:, byte + 1] |= code >> (8 - shift)
+    return stream.reshape(-1)[: stream_bytes(codes.size, bits)]
+
+
+def from_stream(stream: np.ndarray, count: int, dtype: QType) -> np.ndarray:
+    bits = dtype.bits
+    codes_in_group, bytes_in_group = _group(bits)
+    groups = _rows(stream, bytes_in_group)
+    codes = np.empty((len(groups), codes_in_group), storage_dtype(dtype))
+    for i in range(codes_in_group):
+        byte, shift = divmod(i * bits, 8)
+        code = groups[:, byte] >> shift
+        if shift + bits > 8:
+            code |= groups[:, byte + 1] << (8 - shift)
+        codes[:, i] = (code << (8 - bits)).view(codes.dtype) >> (8 - bits)
+    return codes.reshape(-1)[:count]

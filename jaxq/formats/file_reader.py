@@ -1,0 +1,309 @@
+"""A tree from the manifest and the tensors of a jaxq file.
+
+Each node becomes a *loader*, so that the whole manifest is checked before any tensor is read.
+"""
+
+import functools
+import io
+import math
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import numpy as np
+from jax import Array, lax
+
+from jaxq.core import checks, granularity
+from jaxq.core.granularity import Blocks, Granularity, Shape
+from jaxq.core.packing import Packing, codes_per_byte, pack_codes
+from jaxq.core.qparams import QParams, QParamsStatic, unflatten_qparams
+from jaxq.core.qtensor import QTensor, QTensorStatic, unflatten_qtensor
+from jaxq.core.qtype import QType, storage_dtype
+from jaxq.formats.bitstream import from_stream, stream_bytes
+from jaxq.formats.fields import brief, field, naming, present
+from jaxq.formats.file_format import (
+    SAFETENSORS_TYPES,
+    SCALARS,
+    Keys,
+    Node,
+    as_stored,
+    check_grid,
+    children_of,
+    describe,
+    dtype_named,
+    is_key,
+)
+
+Loader: TypeAlias = Callable[[], Any]
+
+NO_LIKE: Any = object()
+CHUNK_CODES = 2**23  # decoded at a time, so that loading needs little memory beyond its result
+_pack_codes = jax.jit(pack_codes, static_argnums=(1, 2))
+
+
+class Tensor(NamedTuple):
+    """An array in the file, not read yet."""
+
+    file: io.BufferedReader
+    start: int
+    dtype: np.dtype
+    shape: Shape
+    crc32: int
+
+    def read(self) -> np.ndarray:
+        array = _aligned_empty(self.shape, self.dtype)
+        list(self.fill([array.reshape(-1).view(np.uint8)]))
+        return array
+
+    def fill(self, buffers: Any) -> Iterator[np.ndarray]:
+        """Read the bytes into one buffer after another, and check them at the end."""
+        self.file.seek(self.start)
+        crc32 = 0
+        for buffer in buffers:
+            crc32 = zlib.crc32(buffer[: self.file.readinto(buffer)], crc32)
+            yield buffer
+        if crc32 != self.crc32:
+            raise ValueError("its bytes do not match their checksum, so the file is damaged. Fetch another copy.")
+
+
+class Reader:
+    """`unused` starts as the safetensors header. `data_start` is where the tensors' bytes begin."""
+
+    def __init__(self, file: io.BufferedReader, header: dict[str, Any], data_start: int) -> None:
+        self.file, self.unused, self.data_start = file, header, data_start
+
+    def loader(self, node: Any, like: Any, keys: Keys = ()) -> Loader:
+        with naming(describe(keys)):
+            kind = field(node, "kind", str)
+            if kind not in ("dict", "list", "tuple", "object"):
+                return naming(describe(keys))(self._leaf(kind, node, like))
+            saved = _children(kind, node)
+            likes, rebuild = _container(kind, node, saved, like)
+        loaders = [self.loader(saved[key], child, (*keys, key)) for key, child in likes.items()]
+        return lambda: rebuild([load() for load in loaders])
+
+    def _leaf(self, kind: str, node: Node, like: Any) -> Loader:
+        if kind == "omitted":
+            if like is NO_LIKE:
+                raise ValueError(f"a {field(node, 'class', str)} was not saved. Pass like=, which supplies it.")
+            _match(like, "an object that is not an array", not isinstance(like, jax.Array | np.ndarray | QTensor))
+            return lambda: like
+        if kind == "none":
+            _match(like, "None", like is None)
+            return lambda: None
+        if kind in SCALARS:
+            as_text = kind in ("float", "complex")
+            value = SCALARS[kind](field(node, "value", str if as_text else SCALARS[kind]))
+            _match(like, brief.repr(value), _shape_of(like) == ())
+            return lambda: value
+        if kind in ("qtensor", "qparams"):
+            return self._qtensor(node, like) if kind == "qtensor" else self._qparams(node, like)
+        if kind not in ("array", "numpy", "key"):
+            raise ValueError(f"the kind {kind!r} is unknown, so the file is inconsistent.")
+        data = self._tensor(node, "data")
+        if kind == "key":
+            wrap = functools.partial(jax.random.wrap_key_data, impl=field(node, "impl", str))
+            _match_array(like, jax.eval_shape(wrap, jax.ShapeDtypeStruct(data.shape, data.dtype)))
+            return lambda: wrap(_to_device(data.read()))
+        _match_array(like, data)
+        if kind == "numpy":
+            return data.read
+        weak = field(node, "weak", bool)
+        return lambda: _weakly_typed(data.read()) if weak else _to_device(data.read())
+
+    def _qtensor(self, node: Node, like: Any) -> Loader:
+        dtype, bits, leaves = self._grid(node)
+        shape, blocks, codes = _shape(node), _blocks(node), self._tensor(node, "codes")
+        if blocks != granularity.blocks_from_end(dict(blocks), max(len(shape), 1)):
+            raise ValueError(f"the blocks {brief.repr(blocks)} do not fit the shape {shape}.")
+        for leaf in leaves:
+            if not granularity.fits(leaf.shape, blocks, shape):
+                raise ValueError(f"scales of shape {leaf.shape} do not fit the shape {shape} and blocks {blocks}.")
+        stream = np.dtype(np.uint8), (stream_bytes(math.prod(shape), dtype.bits),)
+        if (codes.dtype, codes.shape) != (stream if dtype.bits < 8 else (storage_dtype(dtype), shape)):
+            raise ValueError(f"{codes.dtype}{list(codes.shape)} cannot be the codes of {dtype}{list(shape)}.")
+        static = QTensorStatic(dtype, blocks, bits, _packing(node, shape, dtype))
+        fits = isinstance(like, QTensor) and (like.dtype, like.shape) == (dtype, shape)
+        _match(like, f"a QTensor of {dtype}{list(shape)}", fits)
+
+        def load() -> QTensor:
+            grid = [leaf.read() for leaf in leaves]
+            check_grid(grid, dtype, bits, of_tensor=True)
+            if dtype.bits < 8:
+                stored = _read_stream(codes, shape, dtype, static.packing)
+            else:
+                checks.check_codes(stored := codes.read(), dtype, "int_repr")
+            return unflatten_qtensor(static, [_to_device(array) for array in (stored, *grid)])
+
+        return load
+
+    def _qparams(self, node: Node, like: Any) -> Loader:
+        dtype, bits, leaves = self._grid(node)
+        named = Granularity(_integers(field(node, "axes", list)), _blocks(node))
+        static = QParamsStatic(dtype, named, field(node, "aligned", bool), bits)
+        _match(like, f"QParams of {dtype}", isinstance(like, QParams) and like.dtype == dtype)
+
+        def load() -> QParams:
+            grid = [leaf.read() for leaf in leaves]
+            check_grid(grid, dtype, bits, of_tensor=False)
+            return unflatten_qparams(static, map(_to_device, grid))
+
+        return load
+
+    def _grid(self, node: Node) -> tuple[QType, int, list[Tensor]]:
+        saved, bits = field(node, "type", dict), field(node, "multiplier_bits", int)
+        dtype = QType(field(saved, "bits", int), field(saved, "signed", bool), field(saved, "narrow", bool))
+        names = ("scale", "zero_point", "multiplier") if bits else ("scale", "zero_point")
+        return dtype, bits, [self._tensor(node, name) for name in names]
+
+    def _tensor(self, node: Node, key: str) -> Tensor:
+        saved = field(node, key, dict)
+        name, dtype, shape = field(saved, "tensor", str), dtype_named(field(saved, "dtype", str)), _shape(saved)
+        if name not in self.unused:
+            raise ValueError(f"the tensor {name!r} is missing or used twice, so the file is inconsistent.")
+        entry, (stored_dtype, stored_shape) = self.unused.pop(name), as_stored(dtype, shape)
+        if (entry["dtype"], tuple(entry["shape"])) != (SAFETENSORS_TYPES[stored_dtype.name], stored_shape):
+            raise ValueError(
+                f"the tensor {name!r} is {entry['dtype']}{entry['shape']} and not {dtype}{list(shape)}, "
+                "so the file is inconsistent."
+            )
+        return Tensor(self.file, self.data_start + entry["data_offsets"][0], dtype, shape, field(saved, "crc32", int))
+
+
+def _children(kind: str, node: Node) -> dict[Any, Any]:
+    items = field(node, "items", list)
+    if kind in ("list", "tuple"):
+        return dict(enumerate(items))
+    children = {_as_key(key): child for key, child in items}
+    if len(children) < len(items):
+        raise ValueError("a key appears twice, so the file is inconsistent.")
+    return children
+
+
+def _as_key(key: Any) -> Any:
+    return tuple(map(_as_key, key)) if isinstance(key, list) else key
+
+
+def _container(kind: str, node: Node, saved: dict[Any, Any], like: Any) -> tuple[dict[Any, Any], Any]:
+    """What each child must be like, and the function that builds the container from the loaded children."""
+    if like is NO_LIKE:
+        if kind == "object":
+            raise ValueError(f"a {field(node, 'class', str)} was saved. Pass like=, a tree of the same structure.")
+        rebuild = {"list": list, "tuple": tuple, "dict": lambda children: dict(zip(saved, children))}[kind]
+        return dict.fromkeys(saved, NO_LIKE), rebuild
+    if type(like) is dict:  # JAX would sort the keys
+        likes, rebuild = like, lambda children: dict(zip(like, children))
+    else:
+        flat = None if like is None or isinstance(like, QTensor | QParams) else children_of(like)
+        if flat is None:
+            raise _mismatch(like, f"a {node.get('class', kind)}")
+        likes, rebuild = flat[0], flat[1].unflatten
+    if likes.keys() != saved.keys():
+        only_saved, only_like = ([key for key in a if key not in b] for a, b in ((saved, likes), (likes, saved)))
+        raise ValueError(
+            f"only the file has {brief.repr(only_saved)} and only like has {brief.repr(only_like)}. "
+            "Pass a like with the structure that was saved."
+        )
+    return likes, rebuild
+
+
+def _shape_of(like: Any) -> Shape | None:
+    if isinstance(like, tuple(SCALARS.values())):
+        return ()
+    return like.shape if isinstance(like, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct) else None
+
+
+def _match(like: Any, saved: str, fits: bool) -> None:
+    if like is not NO_LIKE and not fits:
+        raise _mismatch(like, saved)
+
+
+def _match_array(like: Any, saved: Any) -> None:
+    """A Python number stands for any 0-d array, and 32 bits for 64, which `eval_shape` narrows."""
+    fits = _shape_of(like) == saved.shape
+    if fits and hasattr(like, "dtype"):
+        types = [x.dtype if is_key(x) else jax.dtypes.canonicalize_dtype(x.dtype) for x in (like, saved)]
+        fits = str(types[0]) == str(types[1])
+    _match(like, f"{saved.dtype}{list(saved.shape)}", fits)
+
+
+def _mismatch(like: Any, saved: str) -> ValueError:
+    found = type(like).__name__
+    if isinstance(like, QTensor | QParams) or (_shape_of(like) is not None and hasattr(like, "dtype")):
+        found += f" of {like.dtype}{list(like.shape) if hasattr(like, 'shape') else ''}"
+    return ValueError(f"the file has {saved}, but like has a {found}. Pass a like that matches what was saved.")
+
+
+def _integers(values: Any, low: float = -math.inf) -> tuple[int, ...]:
+    if not isinstance(values, list) or not all(type(n) is int and n >= low for n in values):
+        raise ValueError(f"{brief.repr(values)} is not a valid shape or list of axes.")
+    return tuple(values)
+
+
+def _shape(node: Node) -> Shape:
+    return _integers(present(node, "shape"), low=0)
+
+
+def _blocks(node: Node) -> Blocks:
+    blocks = tuple((axis, size) for axis, size in map(_integers, field(node, "blocks", list)))
+    if granularity.as_granularity(None, dict(blocks)).blocks != blocks:
+        raise ValueError(f"the blocks {brief.repr(blocks)} must name each axis once, in order.")
+    return blocks
+
+
+def _packing(node: Node, shape: Shape, dtype: QType) -> Packing | None:
+    if "packed" not in node:
+        return None
+    packed, count = field(node, "packed", dict), codes_per_byte(dtype)
+    if count > 1 and "flattened" in packed:
+        if 0 <= (tail := field(packed, "flattened", int)) <= len(shape):
+            return Packing(flattened=shape[len(shape) - tail :])
+    elif count > 1 and -len(shape) <= (axis := field(packed, "axis", int)) < 0 and shape[axis] % count == 0:
+        return Packing(axis)
+    raise ValueError(f"{dtype}{list(shape)} cannot be packed as {brief.repr(packed)}.")
+
+
+def _read_stream(stream: Tensor, shape: Shape, dtype: QType, packing: Packing | None) -> np.ndarray:
+    """The codes as the tensor holds them, decoded and packed a few rows at a time."""
+    size, row, row_packing = math.prod(shape), 1, Packing(-2)
+    held = jax.ShapeDtypeStruct(shape, storage_dtype(dtype))
+    if packing is not None:
+        held = _pack_codes.eval_shape(held, dtype, packing)
+        if packing.flattened is None:  # neighbouring rows share bytes
+            row = math.prod(shape[packing.axis :][1:])
+        elif math.prod(packing.flattened) < size:  # each row is packed alone
+            row, row_packing = math.prod(packing.flattened), Packing(flattened=(math.prod(packing.flattened),))
+    result = _aligned_empty(held.shape, held.dtype)
+    step = 8 * max(row, 1) * max(CHUNK_CODES // (8 * max(row, 1)), 1)  # eight rows end on a whole byte
+    counts = [min(step, size - start) for start in range(0, size, step)]
+    done = 0
+    for i, raw in enumerate(stream.fill(np.empty(stream_bytes(n, dtype.bits), np.uint8) for n in counts)):
+        codes = from_stream(raw, counts[i], dtype)
+        if dtype.narrow:
+            checks.check_codes(codes, dtype, "int_repr")
+        if packing is not None:
+            codes = np.asarray(_pack_codes(codes.reshape(-1, row), dtype, row_packing)).reshape(-1)
+        result.reshape(-1)[done : done + codes.size] = codes
+        done += codes.size
+    return result
+
+
+def _aligned_empty(shape: Shape, dtype: np.dtype) -> np.ndarray:
+    """Memory that JAX's CPU back end takes over without a copy."""
+    size = math.prod(shape) * dtype.itemsize
+    raw = np.empty(size + 64, np.uint8)
+    return raw[-raw.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
+
+
+def _to_device(array: np.ndarray) -> Any:
+    """64-bit values stay in NumPy where JAX would narrow them."""
+    return jax.device_put(array) if jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype else array
+
+
+def _weakly_typed(array: np.ndarray) -> Array | np.ndarray:
+    """Like `jnp.asarray(0.5)`, which does not widen the bfloat16 array that it multiplies."""
+    weak = jax.numpy.asarray(array.dtype.type(0).item())
+    if weak.dtype != array.dtype:
+        return _to_device(array)
+    return jax.vmap(lambda value: lax.full_like(weak, value))(array.reshape(-1)).reshape(array.shape)

@@ -1,0 +1,133 @@
+"""A tree as the tensors and the manifest of a jaxq file."""
+
+import dataclasses
+import zlib
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxq.core import checks
+from jaxq.core.qparams import QParams
+from jaxq.core.qtensor import QTensor, codes_of, grid_of, packing_of
+from jaxq.core.qtype import storage_dtype
+from jaxq.formats.bitstream import to_stream
+from jaxq.formats.fields import naming
+from jaxq.formats.file_format import (
+    SCALARS,
+    Keys,
+    Node,
+    as_stored,
+    check_grid,
+    children_of,
+    describe,
+    dtype_named,
+    is_key,
+)
+from jaxq.formats.grids import on_host
+
+_ARRAYS = (jax.Array, np.ndarray, np.generic)
+
+
+class Writer:
+    """`node` gives the manifest of a tree and collects its `tensors`."""
+
+    def __init__(self) -> None:
+        self.tensors: dict[str, np.ndarray] = {}
+
+    def node(self, value: Any, keys: Keys = (), in_object: bool = False) -> Node:
+        if value is None:
+            return {"kind": "none"}
+        if type(value) in (list, tuple):
+            items = [self.node(child, (*keys, i), in_object) for i, child in enumerate(value)]
+            return {"kind": type(value).__name__, "items": items}
+        if type(value) is dict:
+            return {"kind": "dict", "items": self._items(value, keys, in_object)}
+        if not isinstance(value, QTensor | QParams) and (flat := children_of(value)):
+            return {"kind": "object", "class": type(value).__name__, "items": self._items(flat[0], keys, True)}
+        with naming(describe(keys)):
+            return self._leaf(value, keys, in_object)
+
+    def _items(self, children: dict[Any, Any], keys: Keys, in_object: bool) -> list[Any]:
+        for key in children:
+            if not _is_plain(key):
+                raise TypeError(
+                    f"{describe(keys)} has the key {key!r}, of type {type(key).__name__}. "
+                    "Use strings, integers or tuples of them."
+                )
+        return [[key, self.node(child, (*keys, key), in_object)] for key, child in children.items()]
+
+    def _leaf(self, value: Any, keys: Keys, in_object: bool) -> Node:
+        if isinstance(value, QTensor | QParams):
+            if strays := [leaf for leaf in jax.tree.leaves(value) if not isinstance(leaf, _ARRAYS)]:
+                raise TypeError(f"this {type(value).__name__} holds {strays[0]!r} in place of an array.")
+            if len(jax.tree.leaves(value)) != len(value._leaves) + isinstance(value, QTensor):
+                raise TypeError(f"this {type(value).__name__} holds None in place of an array. Combine its parts.")
+            return self._qtensor(value, keys) if isinstance(value, QTensor) else self._qparams(value, keys)
+        if isinstance(value, jax.Array) and is_key(value):
+            data = self._tensor(jax.random.key_data(value), keys)
+            return {"kind": "key", "impl": str(jax.random.key_impl(value)), "data": data}
+        if isinstance(value, jax.Array):
+            return {"kind": "array", "weak": value.weak_type, "data": self._tensor(value, keys)}
+        if isinstance(value, _ARRAYS) and not np.ma.isMaskedArray(value):
+            return {"kind": "numpy", "data": self._tensor(value, keys)}
+        if type(value) in SCALARS.values():  # JSON has no NaN, so floats are text
+            return {"kind": type(value).__name__, "value": repr(value) if type(value) in (float, complex) else value}
+        if (in_object or callable(value)) and not _holds_data(value):
+            return {"kind": "omitted", "class": type(value).__name__}
+        raise TypeError(
+            f"cannot save a {type(value).__name__}. Use QTensors, QParams, JAX or NumPy arrays, numbers, strings "
+            "and None, in dicts, lists, tuples or registered pytrees."
+        )
+
+    def _qtensor(self, q: QTensor, keys: Keys) -> Node:
+        grid, packing, codes = grid_of(q), packing_of(q), on_host(codes_of(q))
+        if codes.dtype != storage_dtype(q.dtype):
+            raise TypeError(f"codes of {q.dtype} are {storage_dtype(q.dtype)}, got {codes.dtype}. Do not cast them.")
+        checks.check_codes(codes, q.dtype, "int_repr")
+        stored = to_stream(codes, q.dtype.bits) if q.dtype.bits < 8 else codes
+        node = {"kind": "qtensor", "shape": q.shape, "codes": self._tensor(stored, (*keys, "int_repr"))}
+        if packing is not None:
+            flattened = packing.flattened
+            node["packed"] = {"axis": packing.axis} if flattened is None else {"flattened": len(flattened)}
+        return node | {"blocks": grid.blocks} | self._grid(q, keys)
+
+    def _qparams(self, qparams: QParams, keys: Keys) -> Node:
+        (axes, blocks), laid_out = qparams._static.granularity, qparams._static.laid_out
+        return {"kind": "qparams", "axes": axes, "blocks": blocks, "aligned": laid_out} | self._grid(qparams, keys)
+
+    def _grid(self, value: QTensor | QParams, keys: Keys) -> Node:
+        leaves, bits = list(map(on_host, value._leaves)), value._static.multiplier_bits
+        check_grid(leaves, value.dtype, bits, of_tensor=isinstance(value, QTensor))
+        dtype = {"bits": value.dtype.bits, "signed": value.dtype.signed, "narrow": value.dtype.narrow}
+        named = zip(("scale", "zero_point", "multiplier"), leaves)
+        tensors = {name: self._tensor(leaf, (*keys, name)) for name, leaf in named}
+        return {"type": dtype, "multiplier_bits": bits} | tensors
+
+    def _tensor(self, value: Any, keys: Keys) -> Node:
+        array = on_host(value)
+        # safetensors copies memory as it lies, whatever the strides say.
+        array = np.asarray(array, dtype_named(array.dtype.name), order="C")
+        raw = array.reshape(-1).view(np.uint8)
+        name = ".".join(map(str, keys)).encode(errors="backslashreplace").decode() or "tree"
+        while name in self.tensors or name == "__metadata__":
+            name += f"#{len(self.tensors)}"
+        dtype, shape = as_stored(array.dtype, array.shape)
+        self.tensors[name] = raw.view(dtype).reshape(shape)
+        return {"tensor": name, "dtype": array.dtype.name, "shape": array.shape, "crc32": zlib.crc32(raw.data)}
+
+
+def _is_plain(key: Any) -> bool:
+    return all(map(_is_plain, key)) if type(key) is tuple else type(key) in (str, int, bool)
+
+
+def _holds_data(leaf: Any) -> bool:
+    """Whether leaving out this leaf, which JAX cannot see into, would lose values."""
+    if isinstance(leaf, type):
+        return False
+    names = [f.name for f in dataclasses.fields(leaf)] if dataclasses.is_dataclass(leaf) else []
+    inside = [getattr(leaf, "__dict__", {}), [getattr(leaf, name) for name in names]]
+    parts = [leaf, *jax.tree.leaves(inside)]
+    return isinstance(leaf, jax.ShapeDtypeStruct | bytes | bytearray) or any(
+        hasattr(type(part), "__array__") for part in parts
+    )

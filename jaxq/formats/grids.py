@@ -1,0 +1,101 @@
+"""Grids on the host, as outside formats see them."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxq.core import checks
+from jaxq.core.granularity import Shape, blocks_from_end
+from jaxq.core.grid import Grid
+from jaxq.core.qparams import QParams, from_grid
+from jaxq.core.qtype import QType
+
+
+def on_host(array: Any) -> np.ndarray:
+    if checks.is_tracer(array):
+        raise TypeError("found a traced array, whose values are not known yet. Call this outside jit and grad.")
+    return np.asarray(array)
+
+
+def as_shape(shape: Any) -> Shape:
+    shape = checks.as_ints(shape, "shape")
+    if min(shape, default=0) < 0:
+        raise ValueError(f"shape must not be negative, got {shape}. Pass the tensor's shape.")
+    return shape
+
+
+def check_expansion(dtype: QType, bits: int, multiplier: np.ndarray, zero_point: np.ndarray) -> None:
+    """What lets `expand` and the integer kernels multiply codes by multipliers without wrapping."""
+    if not dtype.signed or not 1 <= bits <= 16 - dtype.bits:
+        raise ValueError(
+            f"a blockwise expansion needs signed codes that make at most 16 bits with their multipliers, "
+            f"got {dtype} with {bits}-bit multipliers."
+        )
+    if (bad := (multiplier < 1) | (multiplier > 2**bits)).any():
+        raise ValueError(f"{bits}-bit multipliers must lie between 1 and {2**bits}, got {multiplier[bad][0]}.")
+    if zero_point.any():
+        raise ValueError(
+            f"a blockwise expansion must be symmetric, got the zero point {zero_point[zero_point != 0][0]}."
+        )
+
+
+def input_axis(axis: int, ndim: int) -> int:
+    """The input-channel axis, along which blocks run, in [N, K], [K, N], OIHW and HWIO weights."""
+    if ndim < 2 or axis not in (0, ndim - 1):
+        raise ValueError(
+            f"blocks need weights of two or more axes with the output channels first or last, got axis {axis} "
+            f"of {ndim}. Transpose to [N, K], [K, N], OIHW or HWIO."
+        )
+    return 1 if axis == 0 else axis - 1
+
+
+def weight_axes(per_block: np.ndarray, per_channel: np.ndarray | None, sizes: Shape) -> tuple[int, int]:
+    """The output- and input-channel axes of weights with these leaves and block sizes."""
+    ndim, channel_axes = per_block.ndim, () if per_channel is None else varying_axes(per_channel)
+    layouts = [
+        (axis, inputs)
+        for axis, inputs in ((0, 1), (ndim - 1, ndim - 2))
+        if ndim > 1
+        and set(varying_axes(per_block)) <= {axis, inputs}
+        and set(channel_axes) <= {axis}
+        and (sizes[axis] == 1 or axis not in (*varying_axes(per_block), *channel_axes))
+    ]
+    if not layouts:
+        raise ValueError(
+            "it needs a scale per output channel, on the first or last axis, and blocks along the axis next to "
+            "that one only. Use [N, K], [K, N], OIHW or HWIO weights."
+        )
+    # With one channel or one block, both may fit.
+    return max(layouts, key=lambda axes: (sizes[axes[1]] > 1, bool(channel_axes) or per_block.shape[axes[1]] > 1))
+
+
+def along(values: np.ndarray, axes: Shape, ndim: int) -> np.ndarray:
+    """`values`, whose axes run along `axes` of the data, as a leaf of the data's rank."""
+    return np.moveaxis(values.reshape(values.shape + (1,) * (ndim - len(axes))), range(len(axes)), axes)
+
+
+def across(leaf: np.ndarray, axes: Shape, counts: Shape) -> np.ndarray:
+    """The reverse of `along`, with shared values repeated to `counts`."""
+    moved = np.moveaxis(leaf, axes, range(len(axes)))
+    return np.broadcast_to(moved.reshape(moved.shape[: len(axes)]), counts)
+
+
+def varying_axes(*leaves: Any) -> Shape:
+    return tuple(axis for axis, n in enumerate(np.broadcast_shapes(*(leaf.shape for leaf in leaves))) if n != 1)
+
+
+def to_qparams(
+    dtype: QType,
+    scale: np.ndarray,
+    zero_point: np.ndarray,
+    block_size: dict[int, int] | None = None,
+    multiplier: np.ndarray | None = None,
+    multiplier_bits: int = 0,
+) -> QParams:
+    """From checked leaves of the data's rank. Equal zero points are held once."""
+    if zero_point.size and zero_point.min() == zero_point.max():
+        zero_point = zero_point.flat[:1].reshape((1,) * scale.ndim)
+    blocks = blocks_from_end(block_size or {}, scale.ndim)
+    leaves = jax.device_put((scale, zero_point.astype(np.int32), multiplier))
+    return from_grid(Grid(leaves[0], leaves[1], dtype, blocks, leaves[2], multiplier_bits))
