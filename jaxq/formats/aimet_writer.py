@@ -1,6 +1,7 @@
 """Writing AIMET `.encodings` files."""
 
 import json
+import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -100,7 +101,8 @@ def _as_encoding(name: str, value: Any, flat: bool) -> Encoding:
     common: dict[str, Any] = {"name": name, "dtype": value.dtype, "is_param": isinstance(value, QTensor) or bool(axes)}
     blocked = [axis for axis in axes if sizes[axis] > 1]
     if not multipliers and not blocked and len(axes) < 2:
-        axis = axes[0] if axes else None
+        from_end = isinstance(value, QParams) and min(value._static.granularity.axes, default=0) < 0
+        axis = axes[0] - from_end * len(shape) if axes else None
         return Encoding(**common, _scale=scale.squeeze(), _zero_point=zero_point.squeeze(), _axis=axis)
     if len(blocked) > 1 or not (blocked or multipliers or len(shape) == 2):
         raise ValueError(f"it is {grid.describe()}. AIMET has one channel axis, and blocks on one other.")
@@ -127,19 +129,15 @@ def _as_encoding(name: str, value: Any, flat: bool) -> Encoding:
 
 
 def _smallest_shape(qparams: QParams) -> Shape:
-    """A shape that the grid fits. Leaves that do not have the data's rank run along the named axes, in order."""
-    (axes, blocks), counts = qparams._static.granularity, max((np.shape(leaf) for leaf in qparams._leaves), key=np.prod)
-    if qparams._static.laid_out:
-        counts = np.broadcast_shapes(*map(np.shape, qparams._leaves))
-    named = sorted({*axes, *dict(blocks)})
+    """A shape that the grid fits, since QParams have none of their own."""
+    (axes, blocks), shapes = qparams._static.granularity, list(map(np.shape, qparams._leaves))
+    counts = np.broadcast_shapes(*shapes) if qparams._static.laid_out else max(shapes, key=math.prod)
+    named = [*axes, *dict(blocks)]
     ndim = max([len(counts), *(axis + 1 if axis >= 0 else -axis for axis in named)])
-    if len(counts) < ndim:
-        if len(counts) > 1 or (counts and len(named) > 1) or (axes and axes[0] < 0):
-            raise ValueError(
-                "its axes depend on the tensor's rank, which these QParams do not show. "
-                "Pass the QTensor, or count the axes from the front."
-            )
-        counts = tuple(counts[0] if counts and i == named[0] else 1 for i in range(ndim))
+    if len(named) == 1 and len(counts) < 2:
+        counts = tuple(math.prod(counts) if i == named[0] % ndim else 1 for i in range(ndim))
+    elif len(counts) < max(ndim, len(named)):
+        raise ValueError("these QParams do not show the tensor's rank, which places their blocks. Pass the QTensor.")
     sizes = {axis % ndim: size for axis, size in blocks}
     return tuple(count * sizes.get(i, 1) for i, count in enumerate(counts))
 

@@ -295,7 +295,7 @@ def from_encoding(int_repr: ArrayLike, encoding: Encoding) -> QTensor | Array:
     """
     if not isinstance(encoding, _KINDS):
         raise TypeError(f"encoding must be one of jaxq.qnn's, got {type(encoding).__name__}. For a dict use from_dict.")
-    codes = checks.as_array(int_repr, "int_repr")
+    codes = checks.as_array(int_repr, "int_repr", range_checked=True)
     if isinstance(encoding, Undefined):
         return codes
     qparams = encoding.qparams(codes.shape, as_qtype(codes.dtype, "int_repr's type, which gives the sign,"))
@@ -316,7 +316,7 @@ def to_encoding(q: QTensor | ArrayLike) -> Encoding:
     ScaleOffset(scale=0.5, offset=-3)
     """
     if not isinstance(q, QTensor):
-        checks.as_array(q, "q")
+        checks.as_array(q, "q", range_checked=True)
         return Undefined()
     grid = grid_of(q)
     with naming(f"No QNN encoding fits {q.dtype}{list(q.shape)}, {grid.describe()}"):

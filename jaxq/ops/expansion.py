@@ -1,5 +1,7 @@
 """Blockwise expansion: a block's scale is a small integer times its channel's float scale."""
 
+from collections.abc import Mapping
+
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
@@ -19,7 +21,7 @@ def quantize_blockwise_expansion(
     x: ArrayLike,
     *,
     axis: int,
-    block_size: int | dict[int, int],
+    block_size: int | Mapping[int, int],
     dtype: QTypeLike = qint4,
     multiplier_bits: int = 4,
 ) -> QTensor:
@@ -43,11 +45,14 @@ def quantize_blockwise_expansion(
     """
     weights, qtype = checks.as_array(x, "x"), as_qtype(dtype)
     (axis,) = checks.as_axes(checks.as_int(axis, "axis"), weights.ndim)
-    if isinstance(block_size, int) and weights.ndim == 2:
+    if not isinstance(block_size, Mapping) and weights.ndim == 2:
         block_size = {1 - axis: block_size}
+    if not isinstance(block_size, Mapping) or not block_size:
+        raise ValueError(
+            f"block_size must name the input-channel axis of shape {weights.shape}, got {block_size}. "
+            "Write {2: 32} for an HWIO kernel, or {1: 32} for OIHW."
+        )
     named, bits = as_granularity(axis, block_size), checks.as_int(multiplier_bits, "multiplier_bits")
-    if not named.blocks:
-        raise ValueError(f"block_size must name the input-channel axis, as in {{1: 32}}, got {block_size}.")
     if not qtype.signed or not 1 <= bits <= 16 - qtype.bits:
         raise ValueError(
             f"dtype={qtype} with multiplier_bits={bits} does not expand to int8 or int16. "

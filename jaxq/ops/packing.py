@@ -1,8 +1,8 @@
 """Sub-byte storage."""
 
 import math
+from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -12,7 +12,7 @@ from jaxq.core.granularity import Shape, block_count
 from jaxq.core.packing import Packing, choose_packing, codes_per_byte, pack_codes, unpack_codes
 from jaxq.core.qparams import QParams
 from jaxq.core.qtensor import QTensor, as_qtensor, assemble, codes_of, grid_of, packing_of, route_of
-from jaxq.core.qtype import storage_dtype
+from jaxq.core.qtype import QType, storage_dtype
 
 
 def pack(q: QTensor) -> QTensor:
@@ -48,7 +48,7 @@ def to_onnx_bytes(q: QTensor) -> bytes:
     """
     codes: Array = as_qtensor(q).int_repr
     if codes_per_byte(q.dtype) > 1:
-        codes = pack_codes(codes, q.dtype, Packing(flattened=q.shape))
+        codes = _pack_flat(codes, dtype=q.dtype)
     return np.asarray(codes, codes.dtype.newbyteorder("<")).tobytes()
 
 
@@ -60,7 +60,11 @@ def from_onnx_bytes(data: bytes, shape: Shape, qparams: QParams) -> QTensor:
     """
     if not isinstance(qparams, QParams):
         raise TypeError(f"qparams must be a QParams, got {qparams!r}. Write QParams(scale, dtype=...).")
+    if not isinstance(data, bytes | bytearray | memoryview | np.ndarray):
+        raise TypeError(f"data must be bytes, got {type(data).__name__}. Pass the tensor's raw_data.")
     shape, dtype = checks.as_ints(shape, "shape"), qparams.dtype
+    if min(shape, default=0) < 0:
+        raise ValueError(f"shape must not be negative, got {shape}. Pass the tensor's dims.")
     per_byte, storage, raw = codes_per_byte(dtype), storage_dtype(dtype), np.frombuffer(data, np.uint8)
     needed = block_count(math.prod(shape), per_byte) * storage.itemsize
     if raw.size != needed:
@@ -69,4 +73,14 @@ def from_onnx_bytes(data: bytes, shape: Shape, qparams: QParams) -> QTensor:
         )
     if per_byte == 1:
         return QTensor(raw.view(storage.newbyteorder("<")).astype(storage).reshape(shape), qparams)
-    return QTensor(unpack_codes(jnp.asarray(raw), dtype, Packing(flattened=shape)), qparams)
+    return QTensor(_unpack_flat(raw, dtype=dtype, shape=shape), qparams)
+
+
+@compiled
+def _pack_flat(codes: Array, *, dtype: QType) -> Array:
+    return pack_codes(codes, dtype, Packing(flattened=codes.shape))
+
+
+@compiled
+def _unpack_flat(raw: Any, *, dtype: QType, shape: Shape) -> Array:
+    return unpack_codes(raw, dtype, Packing(flattened=shape))
