@@ -31,6 +31,18 @@ def torch_learned_scale(x: np.ndarray, cotangent: np.ndarray) -> Work:
     return work
 
 
+def plain_copy(nbytes: int) -> Work:
+    """Moves `nbytes`, into a buffer that exists: a new one would time the allocator."""
+    copy = jax.jit(lambda target, source: source + 0, donate_argnums=0, keep_unused=True)
+    buffers = [jnp.zeros(nbytes // 8, f32), jnp.ones(nbytes // 8, f32)]
+
+    def work() -> jax.Array:
+        buffers[0] = copy(*buffers)
+        return buffers[0]
+
+    return work
+
+
 def rows(size: int) -> Iterator[tuple[str, int, dict[str, Work | None]]]:
     """The name, the bytes that must move per value, and the contenders."""
     rng = np.random.default_rng(0)
@@ -90,7 +102,7 @@ def run() -> None:
     print_header("Work", "Values", "jaxq, ms", "Share of a copy's bandwidth", *PEERS)
     for label, size in SIZES.items():
         for name, width, contenders in rows(size):
-            copy = jitted(jnp.copy, np.ones(size * width // 8, f32))  # moves as many bytes
+            copy = plain_copy(size * width)
             times = race(contenders | {"copy": copy})
             share = f"{times['copy'] / times['jaxq']:.0%}"
             print_row(name, label, f"{times['jaxq'] * 1e3:.3f}", share, *ratios(times, PEERS))

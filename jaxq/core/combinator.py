@@ -27,7 +27,7 @@ from jaxq.core.qtensor import (
     stored_codes,
 )
 from jaxq.core.qtype import qint8
-from jaxq.core.rounding import divide, round_to_codes, settle, subtract_zero_point, widen
+from jaxq.core.rounding import divide, round_to_codes, settle, settle_finite, subtract_zero_point, widen
 from jaxq.core.route import routes_travel, straight_through
 
 Operand: TypeAlias = QTensor | ArrayLike
@@ -90,7 +90,7 @@ def real(x: Any) -> Array:
     if not isinstance(x, QTensor):
         return settle(widen(x))
     whole, scale = integer_parts(x)
-    value, route = settle(whole * scale), route_of(x)
+    value, route = settle_finite(whole * scale), route_of(x)
     return value if route is None else straight_through(value, route)
 
 

@@ -24,6 +24,15 @@ def settle(x: Array) -> Array:
 settle.defjvp(lambda primals, tangents: (settle(*primals), tangents[0]))
 
 
+@jax.custom_jvp
+def settle_finite(x: Array) -> Array:
+    """`settle` in one instruction, for an `x` that is no NaN and may saturate."""
+    return jnp.where(x < _HUGE, x, _HUGE)
+
+
+settle_finite.defjvp(lambda primals, tangents: (settle_finite(*primals), tangents[0]))
+
+
 def widen(x: Any) -> Array:
     """`x` as float32, keeping the rounding of a half-precision type, which XLA is free to skip."""
     x = jnp.asarray(x)

@@ -12,33 +12,56 @@ from jaxq.core.granularity import block_count, split_axis
 from jaxq.core.qtype import qint8
 from jaxq.kernels.matrix import Matrix, stacked_dot
 
-# Gives the int32 dot of int8 `a` and `b`, and the sums of each along the depth, shaped to broadcast.
-ByteDot: TypeAlias = Callable[[Array, Array, int], tuple[Array, Array, Array]]
+# The int32 sums for two int8 matrices, with their zero points.
+ByteProduct: TypeAlias = Callable[[Matrix, Matrix], Array]
 
 _MAX_DEPTH = 2**15  # 255 * 255 * 2**15 < 2**31
 _MAX_PARTIAL_SUMS = 2**24
 
 
-def cpu_byte_dot(a: Array, b: Array, depth_axis: int) -> tuple[Array, Array, Array]:
-    """Sums are dots with ones, which are faster than XLA's CPU reductions."""
-    stack, rows, depth = a.shape
-    ones = jnp.ones((stack, 1, depth), jnp.int8)
-    # The barriers keep a transpose out of the dot, where it would miss the fast integer kernel.
-    a, b = lax.optimization_barrier((a, b))
-    a_sums = stacked_dot(a, ones, -1, jnp.int32)
-    if rows > 32:
-        return stacked_dot(a, b, depth_axis, jnp.int32), a_sums, stacked_dot(ones, b, depth_axis, jnp.int32)
-    # Reading b is the whole cost here, so do it once.
-    both = stacked_dot(jnp.concatenate([a, ones], 1), b, depth_axis, jnp.int32)
-    return both[:, :-1], a_sums, both[:, -1:]
+def _as_columns(leaf: Array, m: Matrix) -> Array:
+    return leaf.mT if m.depth_axis == -1 else leaf
 
 
-def tiled_byte_dot(a: Array, b: Array, depth_axis: int) -> tuple[Array, Array, Array]:
+def _centred(product: Array, a_sums: Array, b_sums: Array, a: Matrix, b: Matrix) -> Array:
+    # A step may wrap, but the result fits int32, so it is right.
+    return product - a.zero_point * b_sums - _as_columns(b.zero_point, b) * (a_sums - a.depth * a.zero_point)
+
+
+def cpu_byte_product(a: Matrix, b: Matrix) -> Array:
+    """Sums along the depth are dots with ones, which are faster here than reductions."""
+    if len(a.codes) == 1 and a.codes.ndim == 3:  # XLA would copy the codes to drop this axis behind the barrier
+        return cpu_byte_product(a.map(lambda x: x[0]), b.map(lambda x: x[0]))[None]
+    # The barrier keeps a transpose out of the dot, where it would miss the fast integer kernel.
+    left, right = lax.optimization_barrier((a.codes, b.codes))
+    stack = left.shape[:-2]
+    ones = jnp.ones((*stack, 2, a.depth), jnp.int8)  # a single row would miss that kernel too
+
+    def sums(codes: Array, m: Matrix, other: Matrix) -> Array:
+        def add_up(codes: Array) -> Array:
+            if m.depth_axis == -1:
+                return stacked_dot(codes, ones, -1, jnp.int32)[..., :1]
+            return stacked_dot(ones, codes, -2, jnp.int32)[..., :1, :].mT
+
+        def skip(codes: Array) -> Array:
+            return jnp.zeros_like(codes, jnp.int32, (*stack, m.rows, 1))
+
+        return lax.cond(other.zero_point.any(), add_up, skip, codes)
+
+    if a.rows > 32:
+        product, b_sums = stacked_dot(left, right, b.depth_axis, jnp.int32), sums(right, b, a).mT
+    else:  # reading b is the whole cost, so do it once
+        both = stacked_dot(jnp.concatenate([left, ones[..., :1, :]], -2), right, b.depth_axis, jnp.int32)
+        product, b_sums = both[..., :-1, :], both[..., -1:, :]
+    return _centred(product, sums(left, a, b), b_sums, a, b)
+
+
+def aligned_byte_product(a: Matrix, b: Matrix) -> Array:
     """Matrix units take sizes in multiples of 16. Zeros add nothing to a dot."""
-    a_sums, b_sums = a.sum(-1, jnp.int32)[:, :, None], b.sum(depth_axis, jnp.int32)[:, None]
-    padded = [jnp.pad(x, [(0, 0), *((0, -n % 16) for n in x.shape[1:])]) for x in (a, b)]
-    product = stacked_dot(padded[0], padded[1], depth_axis, jnp.int32)
-    return product[:, : a_sums.shape[1], : b_sums.shape[2]], a_sums, b_sums
+    left, right = (jnp.pad(m.codes, [(0, 0), *((0, -n % 16) for n in m.codes.shape[1:])]) for m in (a, b))
+    product = stacked_dot(left, right, b.depth_axis, jnp.int32)[:, : a.rows, : b.rows]
+    a_sums, b_sums = (m.codes.sum(m.depth_axis, jnp.int32, keepdims=True) for m in (a, b))
+    return _centred(product, a_sums, _as_columns(b_sums, b), a, b)
 
 
 def _signed_bytes(m: Matrix) -> list[tuple[int, Matrix]]:
@@ -81,27 +104,17 @@ def _merge_stacks(m: Matrix) -> Matrix:
     return m.map(lambda x: x.reshape(-1, *x.shape[2:]))
 
 
-def _as_columns(leaf: Array, m: Matrix) -> Array:
-    return leaf.mT if m.depth_axis == -1 else leaf
-
-
-def _byte_product(a: Matrix, b: Matrix, byte_dot: ByteDot) -> Array:
-    # A step may wrap, but the result fits int32, so it is right.
-    product, a_sums, b_sums = byte_dot(a.codes, b.codes, b.depth_axis)
-    return product - a.zero_point * b_sums - _as_columns(b.zero_point, b) * (a_sums - a.depth * a.zero_point)
-
-
-def exact_product(a: Matrix, b: Matrix, byte_dot: ByteDot) -> Array:
+def exact_product(a: Matrix, b: Matrix, byte_product: ByteProduct) -> Array:
     """The sums, rounded once to float32. `a` has its depth last, and neither has blocks."""
     terms = []
     for a_shift, a_byte in _signed_bytes(a):
         for b_shift, b_byte in _signed_bytes(b):
             shift = a_shift + b_shift
             if a.depth <= _MAX_DEPTH:
-                terms.append((shift, _byte_product(a_byte, b_byte, byte_dot)))
+                terms.append((shift, byte_product(a_byte, b_byte)))
                 continue
             a_parts, b_parts = (_merge_stacks(_in_blocks(m, _MAX_DEPTH)) for m in (a_byte, b_byte))
-            parts = _byte_product(a_parts, b_parts, byte_dot).reshape(-1, len(a.codes), a.rows, b.rows)
+            parts = byte_product(a_parts, b_parts).reshape(-1, len(a.codes), a.rows, b.rows)
             terms += [(shift, (parts & 0xFFFF).sum(0, jnp.int32)), (shift + 16, (parts >> 16).sum(0, jnp.int32))]
     return terms[0][1].astype(jnp.float32) if len(terms) == 1 else _combine(terms)
 
@@ -115,11 +128,11 @@ def _combine(terms: list[tuple[int, Array]]) -> Array:
     return high * 2.0**24 + jnp.bitwise_and(low, 2**24 - 1).astype(jnp.float32)
 
 
-def blocked_product(a: Matrix, b: Matrix, block: int, byte_dot: ByteDot) -> Array:
+def blocked_product(a: Matrix, b: Matrix, block: int, byte_product: ByteProduct) -> Array:
     """An exact sum per block of the depth, scaled and added in float32."""
 
     def scaled(a: Matrix, b: Matrix) -> Array:
-        total = exact_product(a, b, byte_dot)
+        total = exact_product(a, b, byte_product)
         total = total if a.scale is None else total * a.scale
         return total if b.scale is None else total * _as_columns(b.scale, b)
 

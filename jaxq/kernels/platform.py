@@ -13,13 +13,14 @@ from jaxq.kernels import integer, weight_only
 from jaxq.kernels.matrix import Matrix
 
 _SHORTEST_INTEGER_BLOCK = 16
+_CACHE = 2**22  # bytes
 
 
 def cpu_product(x: Matrix | Array, w: Matrix) -> Array:
     if not isinstance(x, Matrix):
         return weight_only.cpu_product(x, w)
     if x.scale is None and w.scale is None:
-        return integer.exact_product(x, w, integer.cpu_byte_dot)
+        return integer.exact_product(x, w, integer.cpu_byte_product)
     # Block scales make the sum a float one anyway, and short integer dots are several times slower here.
     return weight_only.cpu_product(x.values(), w)
 
@@ -28,15 +29,32 @@ def accelerator_product(x: Matrix | Array, w: Matrix) -> Array:
     if not isinstance(x, Matrix):
         return weight_only.fused_product(x, w)
     if x.scale is None and w.scale is None:
-        return integer.exact_product(x, w, integer.tiled_byte_dot)
+        return integer.exact_product(x, w, integer.aligned_byte_product)
     block = math.gcd(*(m.block for m in (x, w) if m.scale is not None))
     if block < _SHORTEST_INTEGER_BLOCK:
         return weight_only.fused_product(x.values(), w)
-    return integer.blocked_product(x, w, block, integer.tiled_byte_dot)
+    return integer.blocked_product(x, w, block, integer.aligned_byte_product)
 
 
 def choose(*args: Any, cpu: Callable[..., Array], accelerator: Callable[..., Array]) -> Array:
     return lax.platform_dependent(*args, cpu=cpu, default=accelerator)
+
+
+def in_cached_batches(fn: Callable[[Array], Array], x: Array, scratch_bytes: int) -> Array:
+    """`fn(x)`, where `fn` treats each of `x[i]` alone and needs `scratch_bytes` for it.
+
+    A CPU takes a few at a time: large scratch buffers are mapped anew, page by page, on every call.
+    """
+    fitting = [n for n in range(1, min(len(x), _CACHE // scratch_bytes) + 1) if len(x) % n == 0]
+    size = max(fitting, default=1)
+    if size == len(x) or size * scratch_bytes < _CACHE // 16:
+        return fn(x)
+
+    def looped(x: Array) -> Array:
+        result = lax.map(fn, x.reshape(-1, size, *x.shape[1:]))
+        return result.reshape(len(x), *result.shape[2:])
+
+    return choose(x, cpu=looped, accelerator=fn)
 
 
 @custom_vmap

@@ -35,7 +35,8 @@ def fused_product(x: Array, w: Matrix) -> Array:
 def cpu_product(x: Array, w: Matrix) -> Array:
     """XLA's CPU dot fuses nothing, so convert the weights in registers or a tile at a time."""
     x = widen(x)
-    if w.rows * w.depth <= _SMALL or x.shape[1] > _TILED_BATCH:
+    scale_per_weight = w.scale is not None and math.prod(w.scale.shape[1:]) == w.rows * w.depth
+    if w.rows * w.depth <= _SMALL or x.shape[1] > _TILED_BATCH or scale_per_weight:
         return _converted(x, w)
     unit = 32 if w.scale is None else w.block
     if x.shape[1] > _UNROLLED_BATCH or unit % 8 or w.depth < unit:
@@ -120,7 +121,8 @@ def _across_rows(x: Array, w: Matrix, steps: int) -> Array:
     terms = [x[:, :, :, j] * _whole(stored[:, :, :, j // per_byte], zero_point, w, j % per_byte) for j in range(steps)]
     sums = _total(terms)
     sums = sums if w.scale is None else sums * per_sum(w.scale)
-    return stacked_dot(jnp.ones((stack, m, 1, depth // steps), jnp.float32), sums, -2)[:, :, 0]
+    # Two rows of ones: with one, newer XLA takes a slow kernel.
+    return stacked_dot(jnp.ones((stack, m, 2, depth // steps), jnp.float32), sums, -2)[:, :, 0]
 
 
 def _along_rows(x: Array, w: Matrix, steps: int, unit: int) -> Array:

@@ -39,10 +39,12 @@ def taps(x: Array, window: Window) -> Iterator[Array]:
 
 
 def depthwise_sum(x: Array, zero_point: Array, kernel: Array, window: Window) -> Array:
-    """Exact sums for 8-bit codes `[n, *space, groups, 1]` and a centred int32 kernel `[taps, groups, outputs]`.
+    """Exact sums for 8-bit codes `[n, *space, channels]` and a centred int32 kernel `[taps, channels]`.
 
     XLA's own depthwise convolution is tens of times slower on a CPU, and has no integer form on a GPU.
     """
-    x, kernel = lax.optimization_barrier((padded(x, zero_point, window), kernel))
-    terms = [tap.astype(jnp.int32) * weights for tap, weights in zip(taps(x, window), kernel)]
-    return (sum(terms[1:], terms[0]) - zero_point * kernel.sum(0, jnp.int32)).astype(jnp.float32)
+    # One array, which XLA computes before the loop and not again for every pixel.
+    table = jnp.concatenate([kernel, kernel.sum(0, jnp.int32, keepdims=True)])
+    x, table = lax.optimization_barrier((padded(x, zero_point, window), table))
+    terms = (tap.astype(jnp.int32) * weights for tap, weights in zip(taps(x, window), table))
+    return sum(terms, -zero_point * table[-1]).astype(jnp.float32)

@@ -23,7 +23,7 @@ from jaxq.core.combinator import (
 from jaxq.core.qparams import QParams, fit
 from jaxq.core.qtensor import QTensor
 from jaxq.core.qtype import QTypeLike
-from jaxq.core.rounding import divide, settle
+from jaxq.core.rounding import divide, settle, settle_finite
 
 
 def add(
@@ -129,9 +129,9 @@ def _add(a: Any, b: Any, out: QParams | None, alpha: Any, *, subtract: bool = Fa
     scale_a, scale_b, scale_out, factor = lax.stop_gradient((scale_a, scale_b, grid.spread(shape).step, factor))
     # Finite, so that a code at its zero point adds 0 and not NaN.
     b_over_a = jnp.clip(divide(settle(factor * scale_b), scale_a), -3e38, 3e38)
-    total = whole_a + settle(whole_b * b_over_a)
+    total = whole_a + settle_finite(whole_b * b_over_a)
     total = jnp.where(total > 0, total, np.float32(0)) if relu else total
-    return from_steps(settle(total * divide(scale_a, scale_out)), meaning, grid)
+    return from_steps(settle_finite(total * divide(scale_a, scale_out)), meaning, grid)
 
 
 def _add_plain(a: Array, b: Array, alpha: Array | None, subtract: bool) -> Array:

@@ -13,9 +13,10 @@ from jaxq.core import checks
 from jaxq.core.combinator import Operand, Scale, compiled, integer_parts, real
 from jaxq.core.granularity import Shape
 from jaxq.core.qtensor import QTensor, assemble, codes_of, grid_of
-from jaxq.core.qtype import QTypeLike
+from jaxq.core.qtype import QTypeLike, qint8
 from jaxq.core.rounding import settle
 from jaxq.core.route import stand_in
+from jaxq.kernels.platform import in_cached_batches
 from jaxq.kernels.windows import Window, depthwise_sum, padded, taps
 from jaxq.ops.epilogue import Activation, Epilogue, as_epilogue, as_factor_operand
 from jaxq.ops.product import contract, expanded
@@ -147,28 +148,39 @@ def _split_channels(q: QTensor, groups: int) -> QTensor:
 
 
 def _integer_conv(x: QTensor, kernel: QTensor, window: Window, groups: int) -> Array:
-    """Channels last. A dot over patches is the one integer form that every platform has."""
-    space = len(window.size)
+    """Channels last."""
+    bytes_only = max(x.dtype.bits, kernel.dtype.bits) <= 8
+    one_scale_per_sum = all(n == 1 for n in grid_of(kernel).counts[:-1])
+    if kernel.shape[-2] == 1 and bytes_only and one_scale_per_sum and math.prod(window.size) <= _MOST_UNROLLED_TAPS:
+        return _depthwise_conv(x, kernel, window)
     x, kernel = _split_channels(x, groups), _split_channels(kernel, groups)
-    grid, count = grid_of(x), math.prod(window.size)
-    zero_point = grid.spread(x.shape).zero_point
-    one_scale_per_sum = all(n == 1 for n in grid_of(kernel).counts[:-2])
-    if (
-        x.shape[-1] == 1
-        and one_scale_per_sum
-        and count <= _MOST_UNROLLED_TAPS
-        and max(x.dtype.bits, kernel.dtype.bits) <= 8
-    ):
-        whole, scale = integer_parts(kernel)
-        total = depthwise_sum(codes_of(x), zero_point, whole.astype(jnp.int32).reshape(count, groups, -1), window)
-        total = settle(total * settle(grid.spread(x.shape).scale * scale[(0,) * (space + 1)]))
-    else:
-        # [batch, *space, groups, taps * channels], as [batch, *space, groups, *window, channels]
-        patches = jnp.concatenate(list(taps(padded(codes_of(x), zero_point, window), window)), -1)
-        patches = patches.reshape(*patches.shape[:-1], *window.size, -1)
-        grid = grid.spread(x.shape, tuple(range(x.ndim - 1)))
-        grid = grid.map(lambda leaf: jnp.expand_dims(leaf, range(space + 2, 2 * space + 2)))
-        contracted = tuple(range(space + 2, patches.ndim)), tuple(range(space + 1))
-        total = contract(assemble(patches, grid), kernel, (contracted, ((space + 1,), (space + 1,))))
-        total = jnp.moveaxis(total, 0, -2)
+    if (grid := grid_of(x)).counts[0] != 1:
+        return _conv_over_patches(x, kernel, window)
+    patch_bytes = math.prod(x.shape[1:]) * math.prod(window.size) // math.prod(window.strides) + 1
+    return in_cached_batches(
+        lambda codes: _conv_over_patches(assemble(codes, grid), kernel, window), codes_of(x), patch_bytes
+    )
+
+
+def _depthwise_conv(x: QTensor, kernel: QTensor, window: Window) -> Array:
+    features, grid = kernel.shape[-1], grid_of(x).spread(x.shape)
+    codes, zero_point, x_scale = (
+        part if part.shape[-1] in (1, features) else jnp.repeat(part, features // x.shape[-1], -1)
+        for part in (codes_of(x), grid.zero_point, grid.scale)
+    )
+    whole, kernel_scale = integer_parts(kernel)
+    total = depthwise_sum(codes, zero_point, whole.astype(jnp.int32).reshape(-1, features), window)
+    return settle(total * settle(x_scale * kernel_scale))
+
+
+def _conv_over_patches(x: QTensor, kernel: QTensor, window: Window) -> Array:
+    """A dot is the one integer form that every platform has."""
+    space, codes, grid = len(window.size), codes_of(x), grid_of(x).spread(x.shape, tuple(range(x.ndim - 1)))
+    if codes.dtype == jnp.uint8:  # the dot wants signed bytes, and there are fewer now than in the patches
+        codes, grid = (codes ^ 128).astype(jnp.int8), grid._replace(zero_point=grid.zero_point - 128, dtype=qint8)
+    patches = jnp.concatenate(list(taps(padded(codes, grid.spread(x.shape).zero_point, window), window)), -1)
+    patches = patches.reshape(*patches.shape[:-1], *window.size, -1)  # [batch, *space, groups, *window, channels]
+    grid = grid.map(lambda leaf: jnp.expand_dims(leaf, range(space + 2, 2 * space + 2)))
+    contracted = tuple(range(space + 2, patches.ndim)), tuple(range(space + 1))
+    total = jnp.moveaxis(contract(assemble(patches, grid), kernel, (contracted, ((space + 1,), (space + 1,)))), 0, -2)
     return total.reshape(*total.shape[:-2], -1)

@@ -59,6 +59,12 @@ def test_float_sums(spelling, make_x):
     np.testing.assert_allclose(jaxq.conv(x, kernel), numpy_conv(x_values, kernel_values, [(1, 1)]), atol=1e-4)
 
 
+def test_a_large_batch_goes_in_parts(spelling):
+    (x, x_values), (kernel, kernel_values) = tensor(0, (24, 9, 4096), exact=True), tensor(1, (9, 4096, 2), exact=True)
+    expected = numpy_conv(x_values, kernel_values, [(4, 4)]).astype(np.float32)
+    np.testing.assert_array_equal(jaxq.conv(x, kernel), expected)
+
+
 def test_blockwise_expansion():
     x, x_values = tensor(0, (1, 5, 8))
     kernel = jaxq.quantize_blockwise_expansion(floats(1, (3, 8, 2))[0], axis=2, block_size={1: 4})

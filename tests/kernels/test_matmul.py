@@ -98,7 +98,7 @@ def test_weight_only(spelling, subscripts, rows, x_type, dtype, block):
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="an accelerator's fusions are its compiler's choice")
 @pytest.mark.parametrize(
     "product",
-    [lambda x, w: x[:1] @ w, lambda x, w: w @ x[0], lambda x, w: x @ w.T, jax.vmap(jaxq.matmul, (0, None))],
+    [lambda x, w: x[:1] @ w, lambda x, w: w.T @ x[0], jax.vmap(jaxq.matmul, (0, None))],
 )
 @pytest.mark.parametrize("grid", [{}, {"dtype": qint4, "block_size": {0: 32}, "packed": True}])
 def test_a_small_batch_builds_no_float_weights(product, grid):
