@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxq.core.qtype import QType
+from jaxq.core.rounding import saturate
 
 MIN_SCALE, MAX_SCALE = 2.0**-60, 2.0**30
 MAX_FLOAT = float(np.finfo(np.float32).max)
@@ -37,6 +38,15 @@ def as_array(value: Any, name: str, range_checked: bool = False) -> Any:
         jnp.issubdtype(value.dtype, kind) for kind in (jnp.floating, jnp.integer)
     ):
         raise TypeError(f"{name} must hold real numbers, got {value.dtype}. Pass floats or integers.")
+    return value if isinstance(value, jax.Array) else _for_jit(value, name, range_checked)
+
+
+def _for_jit(value: np.ndarray, name: str, range_checked: bool) -> np.ndarray:
+    """A compiled call reads a host array's bytes, and overlooks its mask, byte order and overflow."""
+    if hasattr(value, "mask"):
+        raise TypeError(f"{name} must be a plain array, got {type(value).__name__}. Use {name}.filled(0).")
+    if not value.dtype.isnative:
+        value = value.astype(value.dtype.newbyteorder("="))
     if value.dtype.itemsize == 8 and not range_checked:
         held = jax.dtypes.canonicalize_dtype(value.dtype)
         if held != value.dtype and (held.kind == "f" or (value.astype(held) != value).any()):
@@ -81,8 +91,11 @@ def as_zero_point(zero_point: Any, dtype: QType, name: str, wait: bool) -> Any:
     zero_point = as_array(zero_point, name, range_checked=True)
     if (values := readable(zero_point, wait)) is not None:
         check_codes(np.rint(values.astype(np.float64)), dtype, name)
-    wanted = np.float32 if jnp.issubdtype(zero_point.dtype, jnp.floating) else np.int32
-    return zero_point if zero_point.dtype == wanted else zero_point.astype(wanted)
+    if jnp.issubdtype(zero_point.dtype, jnp.floating):
+        return zero_point if zero_point.dtype == np.float32 else zero_point.astype(np.float32)
+    if zero_point.dtype == np.int32:
+        return zero_point
+    return saturate(zero_point, dtype.qmin, dtype.qmax) if values is None else zero_point.astype(np.int32)
 
 
 def check_codes(values: np.ndarray, dtype: QType, name: str) -> None:

@@ -13,6 +13,7 @@ from jaxq.core import checks, granularity
 from jaxq.core.granularity import Axis, BlockSize, Granularity, Shape
 from jaxq.core.grid import Grid
 from jaxq.core.qtype import QType, QTypeLike, as_qtype, qint8
+from jaxq.core.rounding import saturate
 from jaxq.core.route import straight_through
 
 
@@ -184,7 +185,7 @@ def fit(qparams: QParams, shape: Shape) -> Grid:
         rounded = jnp.clip(jnp.round(jnp.nan_to_num(zero_point)), float(dtype.qmin), float(high))
         zero_point = straight_through(rounded, zero_point)
     else:
-        zero_point = jnp.clip(zero_point.astype(jnp.int32), np.int32(dtype.qmin), np.int32(dtype.qmax))
+        zero_point = saturate(zero_point, dtype.qmin, dtype.qmax)
     # Straight through, so that a learned scale that stepped out of range can come back.
     scale = scale.astype(jnp.float32)
     scale = straight_through(clamp_scale(scale), scale)

@@ -16,6 +16,7 @@ from jaxq.core.grid import Grid
 from jaxq.core.packing import Packing, unpack_codes, unpacked_shape
 from jaxq.core.qparams import QParams, as_qparams, fit_at_once, from_grid, summarize
 from jaxq.core.qtype import QType, QTypeLike, as_qtype, storage_dtype
+from jaxq.core.rounding import saturate
 from jaxq.core.route import Routed, guard_lost_route, refuse_gradient, routes_travel
 
 
@@ -151,7 +152,9 @@ class QTensor:
         return f"QTensor({head}, int_repr=\n" + "\n".join(shown) + ")"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return unflatten_qtensor, (self._static, (stored_codes(self), *self._leaves))
+        # `copy` comes here too, and a copy made under `grad` needs the route.
+        data = self._data if checks.is_tracer(route_of(self)) else stored_codes(self)
+        return unflatten_qtensor, (self._static, (data, *self._leaves))
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError("A QTensor is never dequantized silently. Use jaxq.dequantize(q) or q.int_repr.")
@@ -194,8 +197,7 @@ def _as_codes(codes: Any, dtype: QType) -> Array:
         if (values := checks.readable(codes, wait=True)) is not None:
             checks.check_codes(values, dtype, "int_repr")
         else:
-            bounds = np.array([max(held.min, dtype.qmin), min(held.max, dtype.qmax)], codes.dtype)
-            codes = jnp.clip(codes, *bounds)
+            codes = saturate(codes, dtype.qmin, dtype.qmax)
     # NumPy's astype copies. JAX may share a host array's memory, which its owner can still change.
     return jnp.asarray(codes.astype(storage_dtype(dtype)))
 

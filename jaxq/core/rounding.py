@@ -65,6 +65,14 @@ def round_to_codes(steps: Array, zero_point: Array, dtype: QType) -> Array:
     return (bits - bits_of_code_zero).astype(storage_dtype(dtype))
 
 
+def saturate(integers: Array, low: int, high: int) -> Array:
+    """Integers of any type, clamped and then made int32. The other order would wrap."""
+    if integers.dtype.itemsize < 4:
+        integers = integers.astype(jnp.int32)
+    held = jnp.iinfo(integers.dtype)
+    return jnp.clip(integers, *np.array([max(held.min, low), min(held.max, high)], integers.dtype)).astype(jnp.int32)
+
+
 def subtract_zero_point(codes: Array, zero_point: Array) -> Array:
     """`float32(codes - zero_point)`, with no wrap."""
     if codes.dtype != jnp.int32:

@@ -101,7 +101,7 @@ def _as_alpha(alpha: Any) -> Any:
 
 def _broadcast_shape(a: Any, b: Any) -> tuple[int, ...]:
     try:
-        return jnp.broadcast_shapes(a.shape, b.shape)
+        return jnp.broadcast_shapes(np.shape(a), np.shape(b))
     except ValueError:
         raise ValueError(
             f"a of shape {a.shape} and b of shape {b.shape} do not broadcast. "
@@ -114,7 +114,7 @@ def _add(a: Any, b: Any, out: QParams | None, alpha: Any, *, subtract: bool = Fa
     shape = _broadcast_shape(a, b)
     quantized = isinstance(a, QTensor), isinstance(b, QTensor)
     if out is None and not any(quantized):
-        total = _add_plain(a, b, alpha, subtract)
+        total = _add_plain(jnp.asarray(a), jnp.asarray(b), alpha, subtract)
         return jax.nn.relu(total) if relu else total
 
     factor = jnp.float32(1) if alpha is None else real(alpha)
@@ -136,7 +136,7 @@ def _add(a: Any, b: Any, out: QParams | None, alpha: Any, *, subtract: bool = Fa
 
 def _add_plain(a: Array, b: Array, alpha: Array | None, subtract: bool) -> Array:
     if alpha is not None:
-        floats = [jnp.issubdtype(x.dtype, jnp.floating) for x in (alpha, a, b)]
+        floats = [jnp.issubdtype(jnp.result_type(x), jnp.floating) for x in (alpha, a, b)]
         if floats == [True, False, False]:
             raise TypeError(
                 f"alpha is a float but the operands are {a.dtype} and {b.dtype}. "

@@ -12,6 +12,7 @@ from jaxq.core.combinator import compiled
 from jaxq.core.granularity import Shape, block_count, block_sizes, blocks_from_end
 from jaxq.core.packing import Packing
 from jaxq.core.qtensor import QTensor, grid_of, packing_of
+from jaxq.core.rounding import saturate
 from jaxq.ops.shape import moved
 
 # In a static index, which holds a range for each slice, this stands for the next index array.
@@ -80,8 +81,8 @@ def _getitem(q: QTensor, arrays: tuple[Array, ...], *, static: tuple[Any, ...]) 
     # As in JAX, an index on the device is clamped. Doing it here keeps codes and scales together.
     picks = {}
     for axis, array in zip(gathered, arrays):
-        array = array.astype(jnp.int32)
-        picks[axis] = jnp.clip(jnp.where(array < 0, array + q.shape[axis], array), 0, q.shape[axis] - 1)
+        array = saturate(array, -q.shape[axis], max(q.shape[axis] - 1, 0))
+        picks[axis] = jnp.where(array < 0, array + q.shape[axis], array)
     ranges = {axis: entry for axis, entry in enumerate(entries) if axis not in picks}
 
     def index_of(per_axis: dict[int, Any]) -> tuple[Any, ...]:

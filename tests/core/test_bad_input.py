@@ -125,6 +125,7 @@ TYPE_ERRORS = [
     (lambda q: jaxq.quantize(q), "x must be an array or a number, got QTensor. Use jaxq.dequantize"),
     (lambda q: jaxq.quantize(X * 1j), "x must hold real numbers, got complex64"),
     (lambda q: jaxq.quantize(jax.random.key(0)), "x must hold real numbers, got key"),
+    (lambda q: jaxq.quantize(np.ma.array(X)), r"got MaskedArray. Use x.filled\(0\)"),
     (lambda q: jaxq.quantize("1.0"), "x must be an array or a number, got str"),
     (lambda q: jaxq.quantize(X, jaxq.qint4), "scale must be an array or a number, got QType"),
     (lambda q: jaxq.quantize(X, block_size=2), "block_size must map an axis to a size, got 2"),

@@ -1,5 +1,7 @@
 """The places where a gradient through integers could be lost without a word."""
 
+import copy
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -192,6 +194,12 @@ def test_a_grid_is_a_parameter():
     found = jax.jit(jax.grad(loss))(jaxq.QParams(SCALE, 2.0))
     wanted = jax.jit(jax.grad(float_loss, (0, 1)))(SCALE, 2.0)
     chex.assert_trees_all_close((found.scale, found.zero_point), wanted, rtol=1e-5)
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+def test_a_copy_keeps_its_gradient(duplicate):
+    gradient = jax.jit(jax.grad(lambda x: jaxq.dequantize(duplicate(jaxq.quantize(x, SCALE))).sum()))
+    assert_array_equal(gradient(X), np.abs(X) < 29)
 
 
 def test_forward_mode_is_refused():

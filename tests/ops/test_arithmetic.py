@@ -178,3 +178,9 @@ def test_two_plain_operands_follow_jax(a, b, alpha):
     expected = jax.jit(lambda a, b: (a + alpha * b, a - alpha * b))(a, b)
     found = jax.jit(lambda a, b: (jaxq.add(a, b, alpha=alpha), jaxq.sub(a, b, alpha=alpha)))(a, b)
     assert_array_equal(found, expected, strict=True)
+
+
+def test_numbers_are_operands_with_jit_disabled():
+    with jax.disable_jit():
+        assert jaxq.add(1, 2, alpha=3) == 7
+        assert jaxq.mul(3.0, jaxq.quantize(1.5, 0.5)) == 4.5

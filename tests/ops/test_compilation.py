@@ -15,8 +15,8 @@ CODES = np.random.default_rng(0).integers(-128, 128, (SIZE // 256, 256), np.int8
 OPS = {
     "quantize": lambda q, x, s: jaxq.quantize(x, s, 1),
     "minmax": lambda q, x, s: jaxq.quantize(x, dtype=jaxq.quint4, axis=1, block_size={0: 3}),
-    "int32": lambda q, x, s: jaxq.dequantize(jaxq.quantize(x, s, 1, jnp.int32), jnp.bfloat16),
-    "fake_quantize": lambda q, x, s: jaxq.fake_quantize(x.astype(jnp.float16), s),
+    "int32": lambda q, x, s: jaxq.dequantize(jaxq.quantize(x.astype(jnp.float16), s, 1, jnp.int32), jnp.bfloat16),
+    "fake_quantize": lambda q, x, s: jaxq.fake_quantize(x, s),
     "dequantize": lambda q, x, s: jaxq.dequantize(q),
     "requantize": lambda q, x, s: jaxq.requantize(q, s),
     "add": lambda q, x, s: jaxq.add(q, q, s, alpha=s),
@@ -27,7 +27,7 @@ OPS = {
     "relu6": lambda q, x, s: jaxq.relu6(q),
     "hardtanh": lambda q, x, s: jaxq.hardtanh(q, -1, s),
     "leaky_relu": lambda q, x, s: jaxq.leaky_relu(q, s),
-    "prelu": lambda q, x, s: jaxq.prelu(q, x[0]),
+    "prelu": lambda q, x, s: jaxq.prelu(q, np.ones(3)),
     "concatenate": lambda q, x, s: jaxq.concatenate([q, q]),
     "shape": lambda q, x, s: jaxq.batched(q[np.array([1, 0]), 1:].T.reshape(-1)),
 }
@@ -51,9 +51,8 @@ def test_lowers_for_accelerators_forward_and_backward(name):
 
 @pytest.mark.parametrize("name", [name for name in OPS if name not in ("minmax", "int32", "shape")])
 def test_an_op_is_one_compiled_call(name):
-    q, x, scale = arguments()
-    steps = [eqn.primitive.name for eqn in jax.make_jaxpr(lambda: OPS[name](q, x, scale))().eqns]
-    assert steps == ["jit"]
+    jaxpr = jaxq.differentiable(jax.make_jaxpr(OPS[name]))(*arguments())
+    assert [eqn.primitive.name for eqn in jaxpr.eqns] == ["jit"]
 
 
 def chain(a, b, scale, zero_point):

@@ -198,6 +198,15 @@ def test_no_axes_and_no_values():
     assert jaxq.fake_quantize(empty, axis=0).shape == (0, 3)
 
 
+def test_byte_order_does_not_matter():
+    for kind in "<f4", ">f4", ">f8", ">i2":
+        assert_array_equal(jaxq.quantize(np.array([1, -3], kind), np.array(0.5, ">f4")).int_repr, [2, -6])
+
+
+def test_a_traced_zero_point_does_not_wrap():
+    assert jax.jit(lambda zero_point: jaxq.quantize(1.0, 1.0, zero_point))(np.uint32(2**32 - 1)).zero_point == 127
+
+
 def test_traced_grids_are_brought_into_range():
     quantize = jax.jit(lambda scale, zero_point: jaxq.quantize(f32([0, 1]), scale, zero_point, jaxq.quint4))
     for given, expected in [

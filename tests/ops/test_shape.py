@@ -83,6 +83,7 @@ def test_kinds_of_index(index):
 def test_a_traced_index_is_clamped_with_its_scale():
     q, values = tensor((3, 4, 2))
     assert_array_equal(values_after(lambda q, i: q[:, i], q, np.array([-1, 2, 99, -99])), values[:, [5, 2, 5, 0]])
+    assert_array_equal(values_after(lambda q, i: q[i], q, np.uint32(2**32 - 2)), values[-1])
 
 
 def test_whole_blocks_stay_blocks():
