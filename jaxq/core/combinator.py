@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.core import Tracer
 from jax.typing import ArrayLike
 
 from jaxq.core import checks
@@ -26,7 +27,7 @@ from jaxq.core.qtensor import (
     route_of,
     stored_codes,
 )
-from jaxq.core.qtype import qint8
+from jaxq.core.qtype import QType, qint8
 from jaxq.core.rounding import divide, round_to_codes, settle, settle_finite, subtract_zero_point, widen
 from jaxq.core.route import routes_travel, straight_through
 
@@ -35,15 +36,22 @@ Scale: TypeAlias = QParams | ArrayLike
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def _holds_tracer(value: Any) -> bool:
-    kind = type(value)
-    if kind is QTensor:
-        return _holds_tracer(value._data) or _holds_tracer(value._leaves)
-    if kind is QParams:
-        return _holds_tracer(value._leaves)
-    if isinstance(value, tuple):
-        return any(map(_holds_tracer, value))
-    return isinstance(value, jax.core.Tracer)
+def _holds_tracer(values: tuple[Any, ...]) -> bool:
+    for value in values:
+        kind = type(value)
+        if kind is QTensor:
+            parts = (value._data, value._leaves[0])
+        elif kind is QParams:
+            parts = value._leaves
+        elif isinstance(value, tuple):
+            parts = value
+        elif isinstance(value, Tracer):
+            return True
+        else:
+            continue
+        if _holds_tracer(parts):
+            return True
+    return False
 
 
 def compiled(fn: F) -> F:
@@ -55,7 +63,7 @@ def compiled(fn: F) -> F:
     def call(*args: Any, **static: Any) -> Any:
         if not _holds_tracer(args):
             result = jitted(*args, **static)
-            if not _holds_tracer(result):  # it does if a function among the arguments closes over a tracer
+            if not _holds_tracer((result,)):  # it does if a function among the arguments closes over a tracer
                 return result
         with routes_travel(True):
             return jitted(*args, **static)
@@ -73,7 +81,17 @@ def output_qparams(scale: Any, zero_point: Any, dtype: Any, *operands: Any) -> Q
     if scale is None and dtype is not None:
         raise ValueError("out_dtype was given without out_scale. Pass both, or neither.")
     default = next((x.dtype for x in operands if isinstance(x, QTensor)), qint8)
+    numbers = type(scale) is float and type(zero_point) in (int, type(None)) and type(dtype) in (QType, type(None))
+    if numbers and not _holds_tracer(operands) and jax.sharding.get_abstract_mesh().empty:
+        return _on_device(scale, zero_point, dtype or default)
     return as_qparams(scale, zero_point, dtype, default, prefix="out_")
+
+
+@functools.lru_cache(maxsize=1024)
+def _on_device(scale: float, zero_point: int | None, dtype: QType) -> QParams:
+    """Sending two numbers to the device takes as long as a small eager op, so do it once."""
+    with jax.ensure_compile_time_eval():
+        return jax.device_put(as_qparams(scale, zero_point, dtype, prefix="out_"))
 
 
 def integer_parts(q: QTensor) -> tuple[Array, Array]:

@@ -20,6 +20,7 @@ from jaxq.core.combinator import (
 )
 from jaxq.core.qparams import QParams
 from jaxq.core.qtensor import QTensor, as_qtensor, assemble, codes_of, grid_of
+from jaxq.core.qtype import storage_dtype
 
 
 def relu(q: QTensor) -> QTensor:
@@ -100,7 +101,9 @@ def _hardtanh(q: QTensor, low: Any, high: Any) -> QTensor:
     # No gradient on a bound, like relu at zero.
     meaning = jnp.where(x <= low, low, jnp.where(x >= high, high, x))
     route = estimate(meaning, to_steps(meaning, grid), grid)
-    return assemble(jnp.minimum(jnp.maximum(codes_of(q), floor), ceiling), grid, route)
+    # In int32, so that a fused chain does not narrow its codes and widen them again.
+    codes, floor, ceiling = (part.astype(jnp.int32) for part in (codes_of(q), floor, ceiling))
+    return assemble(jnp.minimum(jnp.maximum(codes, floor), ceiling).astype(storage_dtype(q.dtype)), grid, route)
 
 
 @compiled
