@@ -119,20 +119,21 @@ def train(title, loss, params, images, labels, steps, rate):
     rng, state = np.random.default_rng(0), optimizer.init(params)
     for i in (progress := trange(steps, desc=title)):
         batch = rng.choice(len(images), BATCH, replace=False)
-        params, state, value = step(params, state, images[batch], labels[batch])
+        noise = 0.15 * rng.standard_normal((BATCH, 64), np.float32)  # the data set is small enough to memorize
+        params, state, value = step(params, state, images[batch] + noise, labels[batch])
         if i % 100 == 0:
             progress.set_postfix(loss=f"{value:.3f}")
     return params
 
 
-def main(steps=2000):
+def main():
     images, labels = load_digits(return_X_y=True)
     images, test_images, labels, test_labels = train_test_split(
         np.float32(images / 16), labels, test_size=0.3, random_state=0, stratify=labels
     )
-    floats = train("float", float_loss, init(jax.random.key(0)), images, labels, steps, rate=3e-3)
+    floats = train("float", float_loss, init(jax.random.key(0)), images, labels, steps=2000, rate=3e-3)
     untrained = add_scales(floats, images)
-    trained = train("4 bits", quantized_loss, untrained, images, labels, steps, rate=2e-3)
+    trained = train("4 bits", quantized_loss, untrained, images, labels, steps=1000, rate=3e-4)
 
     def report(title, model, logits):
         accuracy = np.mean(np.argmax(logits, axis=1) == test_labels)
