@@ -2,6 +2,8 @@
 
 from jaxq import aimet, qnn
 from jaxq.calibrate.choose import choose_qparams
+from jaxq.calibrate.noise import sqnr
+from jaxq.calibrate.observers import Observer
 from jaxq.core.combinator import live
 from jaxq.core.qparams import QParams
 from jaxq.core.qtensor import QTensor
@@ -27,6 +29,7 @@ from jaxq.ops.shape import batched, concatenate
 from jaxq.ops.sharding import partition_specs, shard
 
 __all__ = [
+    "Observer",
     "QParams",
     "QTensor",
     "QType",
@@ -75,6 +78,7 @@ __all__ = [
     "requantize",
     "save",
     "shard",
+    "sqnr",
     "sub",
     "to_onnx_bytes",
     "unpack",

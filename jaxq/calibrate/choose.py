@@ -2,14 +2,19 @@
 
 from typing import Any
 
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxq.calibrate import ranges
 from jaxq.core import checks
 from jaxq.core.combinator import compiled
-from jaxq.core.granularity import Axis, BlockSize, Granularity, as_granularity
-from jaxq.core.minmax import minmax_grid
+from jaxq.core.granularity import Axis, BlockSize, Granularity, as_granularity, grouped
+from jaxq.core.minmax import finite_range, minmax_grid, range_grid
 from jaxq.core.qparams import QParams, from_grid
 from jaxq.core.qtype import QType, QTypeLike, as_qtype, qint8
+from jaxq.core.rounding import widen
 
 
 def choose_qparams(
@@ -20,20 +25,47 @@ def choose_qparams(
     axis: Axis = None,
     block_size: BlockSize = None,
     method: str = "minmax",
+    percentile: float = ranges.DEFAULT_PERCENTILE,
 ) -> QParams:
     """A grid for `x`. NaN and infinities are left out, and the result has no gradient.
 
     Min-max is `absmax / qmax` when symmetric, the default for signed types. An affine range includes zero.
+    `"percentile"` covers that share of the magnitudes or, if affine, cuts the rest off each end. `"mse"`
+    searches for the range with the least squared error, and is never worse than min-max by that measure.
 
     >>> jaxq.choose_qparams(jnp.array([-1.0, 4.1]), jaxq.quint8)
     QParams(scale=0.02, zero_point=50, dtype=quint8)
+    >>> jaxq.choose_qparams(jnp.arange(11.0), jaxq.quint2, method="percentile", percentile=90)
+    QParams(scale=3, zero_point=0, dtype=quint2)
     """
-    if method != "minmax":
-        raise ValueError(f"method must be 'minmax', got {method!r}.")
-    named = as_granularity(axis, block_size)
-    return _choose(checks.as_array(x, "x"), dtype=as_qtype(dtype), symmetric=symmetric, named=named)
+    ranges.check_method(method, percentile)
+    dtype = as_qtype(dtype)
+    return _choose(
+        checks.as_array(x, "x"),
+        dtype=dtype,
+        symmetric=ranges.is_symmetric(dtype, symmetric),
+        named=as_granularity(axis, block_size),
+        method=method,
+        percentile=float(percentile),
+    )
 
 
 @compiled
-def _choose(x: Any, *, dtype: QType, symmetric: bool | None, named: Granularity) -> QParams:
-    return from_grid(minmax_grid(x, dtype, symmetric, named))
+def _choose(x: Any, *, dtype: QType, symmetric: bool, named: Granularity, method: str, percentile: float) -> QParams:
+    if method == "minmax" or x.size <= 1:
+        return from_grid(minmax_grid(x, dtype, symmetric, named))
+    counts, blocks = named.layout(x.shape)
+    x = widen(lax.stop_gradient(x))
+    left_out = np.float32(np.nan if method == "percentile" else 0)  # zero has no error on any grid
+    values, shared = grouped(jnp.where(jnp.isfinite(x), x, left_out), counts, blocks, left_out)
+    per_scale = [1 if i in shared else n for i, n in enumerate(values.shape)]
+    low, high = (bound.reshape(per_scale) for bound in finite_range(x, counts, blocks))
+
+    def quantile(share: float, of_magnitudes: bool) -> Array:
+        return jnp.nanquantile(abs(values) if of_magnitudes else values, share, shared, keepdims=True)
+
+    if method == "mse":
+        low, high = ranges.least_error_range(values, shared, low, high, dtype, symmetric)
+    elif shared:
+        low, high = ranges.percentile_range(quantile, low, high, percentile, symmetric)
+    return from_grid(range_grid(low.reshape(counts), high.reshape(counts), dtype, symmetric, blocks))

@@ -1,0 +1,41 @@
+"""How much of a signal survives quantization."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxq.core import checks
+from jaxq.core.combinator import Operand, compiled, real
+from jaxq.core.qtensor import QTensor
+
+
+def sqnr(x: ArrayLike, q: Operand) -> Array:
+    """The signal-to-quantization-noise ratio in decibels: `10 * log10(sum(x**2) / sum((x - q)**2))`.
+
+    `q` is a QTensor or floats. Positions where `x` is not finite are left out. An exact copy gives infinity,
+    and each bit is worth about 6 dB.
+
+    >>> round(float(jaxq.sqnr(jnp.array([10.0]), jnp.array([9.0]))), 3)
+    20.0
+    """
+    x, other = checks.as_array(x, "x"), q if isinstance(q, QTensor) else checks.as_array(q, "q")
+    if x.shape != other.shape:
+        raise ValueError(f"x has shape {x.shape} and q has shape {other.shape}. Pass a tensor and its quantized form.")
+    return _sqnr(x, other)
+
+
+@compiled
+def _sqnr(x: Any, q: Any) -> Array:
+    x, q = real(x), real(q)
+    kept = jnp.isfinite(x)
+    x, q = jnp.where(kept, x, 0), jnp.where(kept, q, 0)
+    unit = abs(x).max(initial=0)  # so that no square overflows or vanishes
+    unit = jnp.where(unit > 0, unit, 1)
+    return decibels(jnp.square(x / unit).sum(), jnp.square((x - q) / unit).sum())
+
+
+def decibels(signal: Array, noise: Array) -> Array:
+    """The ratio of two sums of squares."""
+    return jnp.where(noise == 0, jnp.inf, 10 * jnp.log10(signal / noise))

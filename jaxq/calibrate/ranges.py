@@ -1,0 +1,83 @@
+"""Ranges narrower than min-max: a percentile, or the one with the least squared error."""
+
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxq.core.granularity import Shape
+from jaxq.core.minmax import range_grid
+from jaxq.core.qtype import QType
+
+METHODS = ("minmax", "percentile", "mse")
+DEFAULT_PERCENTILE = 99.99
+
+# Fractions of the full range in quarter octaves, then factors around the best of them.
+_COARSE = np.exp2(np.arange(32) / -4).astype(np.float32)
+_FINE = np.exp2(np.linspace(-0.22, 0.22, 16)).astype(np.float32)
+
+
+def check_method(method: Any, percentile: Any, methods: tuple[str, ...] = METHODS) -> None:
+    if not isinstance(method, str) or method not in methods:
+        raise ValueError(f"method must be one of {', '.join(map(repr, methods))}, got {method!r}.")
+    if not isinstance(percentile, numbers.Real) or not 50 < float(percentile) <= 100:
+        raise ValueError(f"percentile must be a number above 50 and up to 100, got {percentile!r}. Try 99.99.")
+
+
+def is_symmetric(dtype: QType, symmetric: bool | None) -> bool:
+    return dtype.signed if symmetric is None else bool(symmetric)
+
+
+def percentile_range(
+    quantile: Callable[[float, bool], Array], low: Array, high: Array, percentile: float, symmetric: bool
+) -> tuple[Array, Array]:
+    """Cut the tail of the magnitudes or, if affine, both tails. `quantile(share, of_magnitudes)` reads the data."""
+    top = jnp.maximum(quantile(percentile / 100, symmetric), 0)
+    bottom = -top if symmetric else jnp.minimum(quantile(1 - percentile / 100, False), 0)
+    # Data that is nearly all zeros would be left with no range at all.
+    found = top > bottom
+    return jnp.where(found, jnp.maximum(bottom, low), low), jnp.where(found, jnp.minimum(top, high), high)
+
+
+def least_error_range(
+    values: Array,
+    shared: Shape,
+    low: Array,
+    high: Array,
+    dtype: QType,
+    symmetric: bool,
+    bins: tuple[Array, Array] | None = None,
+) -> tuple[Array, Array]:
+    """The part of `low..high` whose grid rounds `values` with the least squared error, summed over `shared`.
+
+    The full range is tried first, so the result is never worse. `bins` holds a histogram's counts and widths.
+    """
+    full_step = range_grid(low, high, dtype, symmetric).scale
+
+    def error(bottom: Array, top: Array) -> Array:
+        grid = range_grid(bottom, top, dtype, symmetric)
+        zero_point, steps = grid.zero_point.astype(jnp.float32), values / grid.scale
+        miss = jnp.clip(jnp.round(steps), float(dtype.qmin) - zero_point, float(dtype.qmax) - zero_point) - steps
+        squares = miss * miss
+        if bins is not None:
+            counts, widths = bins
+            # The values of a wide bin lie anywhere between two codes, not at its centre.
+            squares = counts * jnp.where((squares <= 0.25) & (2 * widths > grid.scale), 1 / 12, squares)
+        return squares.sum(shared, keepdims=True) * (grid.scale / full_step) ** 2
+
+    def search(best: Any, factors: np.ndarray, propose: Callable[[Array, Array, Array], tuple[Array, Array]]) -> Any:
+        def keep_better(so_far: Any, factor: Array) -> tuple[Any, None]:
+            bottom, top = propose(best[1], best[2], factor)
+            tried = (error(bottom, top), bottom, top)
+            return tuple(jnp.where(tried[0] < so_far[0], new, old) for new, old in zip(tried, so_far)), None
+
+        return lax.scan(keep_better, best, jnp.asarray(factors))[0]
+
+    best = search((jnp.full_like(low, np.inf), low, high), _COARSE, lambda a, b, f: (low * f, high * f))
+    if not symmetric:
+        best = search(best, _COARSE, lambda a, b, f: (low * f, b))
+        best = search(best, _COARSE, lambda a, b, f: (a, high * f))
+    return search(best, _FINE, lambda a, b, f: (jnp.maximum(a * f, low), jnp.minimum(b * f, high)))[1:]
