@@ -10,6 +10,9 @@ from jaxq.core.qtensor import QTensor
 from jaxq.core.qtype import QType, qint2, qint4, qint8, qint16, qint32, quint2, quint4, quint8, quint16
 from jaxq.core.route import differentiable
 from jaxq.formats.files import load, save
+from jaxq.model.plan import Plan, prepare
+from jaxq.model.recipe import Recipe, Spec
+from jaxq.model.report import Report
 from jaxq.ops.activations import hardtanh, leaky_relu, prelu, relu, relu6
 from jaxq.ops.arithmetic import add, add_relu, mul, sub
 from jaxq.ops.contraction import dot_general, einsum, matmul
@@ -30,9 +33,13 @@ from jaxq.ops.sharding import partition_specs, shard
 
 __all__ = [
     "Observer",
+    "Plan",
     "QParams",
     "QTensor",
     "QType",
+    "Recipe",
+    "Report",
+    "Spec",
     "add",
     "add_relu",
     "aimet",
@@ -59,6 +66,7 @@ __all__ = [
     "pack",
     "partition_specs",
     "prelu",
+    "prepare",
     "qint2",
     "qint4",
     "qint8",

@@ -1,0 +1,193 @@
+"""A plan's values and gradients on plain functions, against fake quantization in NumPy."""
+
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax import lax
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+import jaxq
+from jaxq import Recipe, Spec
+from jaxq.model.grids import exp
+from tests.model.helpers import INT4, calibrated, minmax, normal, rounded, shipped
+
+W, X = normal(0, 12, 6), normal(1, 5, 12)
+MLP = {"hidden": W, "bias": normal(2, 6), "out": normal(3, 6, 2)}
+
+
+def dense(w, x):
+    return x @ w
+
+
+def mlp(params, x):
+    return jax.nn.relu(x @ params["hidden"] + params["bias"]) @ params["out"]
+
+
+def in_blocks(x, axis, **options):
+    return np.concatenate([minmax(part, axis, **options) for part in np.split(x, [8], axis)], axis)
+
+
+def affine(x):
+    scale = np.ptp(x) / 255
+    zero_point = np.rint(-x.min() / scale)
+    return rounded(x, scale, -zero_point, 255 - zero_point)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "x", "w"),
+    [
+        (Recipe(), minmax(X), minmax(W, 0)),
+        (Recipe(Spec(jaxq.qint8, granularity="tensor"), Spec(jaxq.quint8)), affine(X), minmax(W)),
+        (Recipe(INT4, Spec(jaxq.qint8, granularity="token", dynamic=True)), minmax(X, 1), minmax(W, 0, 7)),
+        (Recipe(activations=Spec(jaxq.qint8, granularity="channel")), minmax(X, 0), minmax(W, 0)),
+        (Recipe(Spec(jaxq.qint4, block_size=8, method="minmax"), None), X, in_blocks(W, 0, qmax=7)),
+        (
+            Recipe(activations=Spec(jaxq.qint8, granularity="token", block_size=8, dynamic=True)),
+            in_blocks(X, 1),
+            minmax(W, 0),
+        ),
+    ],
+    ids=["static", "affine", "per token", "per channel", "weight-only blocks", "token blocks"],
+)
+def test_recipes(recipe, x, w):
+    plan, qstate = calibrated(dense, W, X, recipe=recipe)
+    np.testing.assert_allclose(shipped(plan, W, qstate, X), x @ w, atol=2e-5)
+
+
+def test_an_activation_after_relu_gets_all_the_codes_at_any_batch_size():
+    plan = jaxq.prepare(mlp, MLP, X[:1])
+    qstate = plan.calibrate(MLP, ((part,) for part in (X[:2], X[:0], X[2:])))
+    scale = np.maximum(X @ W + MLP["bias"], 0).max() / 255
+    expected = rounded(np.maximum(minmax(X) @ minmax(W, 0) + MLP["bias"], 0), scale, 0, 255) @ minmax(MLP["out"], 0)
+    for size in 5, 1, 0:
+        np.testing.assert_allclose(shipped(plan, MLP, qstate, X[:size]), expected[:size], atol=2e-5)
+
+
+def test_closing_over_the_state_changes_no_bit():
+    plan, qstate = calibrated(mlp, MLP, X)
+    found = jax.jit(lambda x: plan.apply(MLP, qstate, x))(X)
+    np.testing.assert_array_equal(found, jax.jit(jaxq.Plan.infer)(plan, plan.convert(MLP, qstate), X))
+    logs = np.linspace(-42, 21, 4001, dtype=np.float32)
+    np.testing.assert_allclose(jax.jit(exp)(logs), np.exp(np.float64(logs)), 3e-7)
+    np.testing.assert_array_equal(jax.jit(lambda: exp(logs))(), jax.jit(exp)(logs))
+
+
+def test_grouped_strided_convolution_with_channels_first():
+    def fn(kernel, x):
+        return lax.conv_general_dilated(x, kernel, (2, 1), "SAME", rhs_dilation=(1, 2), feature_group_count=2)
+
+    kernel, x = normal(0, 6, 2, 3, 3), normal(1, 2, 4, 7, 7)
+    plan, qstate = calibrated(fn, kernel, x)
+    np.testing.assert_allclose(shipped(plan, kernel, qstate, x), fn(minmax(kernel, (1, 2, 3)), minmax(x)), atol=2e-5)
+
+
+def test_gradients_are_straight_through_with_learned_step_sizes():
+    plan, qstate = calibrated(dense, W, X, recipe=Recipe(INT4, INT4))
+    qstate = jax.tree.map(lambda leaf: leaf - 0.5, qstate)  # so that some values clip
+    cotangent = normal(4, 5, 6)
+    found = jax.grad(lambda *given: (plan.apply(*given) * cotangent).sum(), (0, 1, 2))(W, qstate, X)
+    w_scale, x_scale = (np.exp(qstate[kind]["params"]["log_scale"]) for kind in ("weights", "activations"))
+    w, x = rounded(W, w_scale, -8, 7), rounded(X, x_scale, -8, 7)
+    for kind, exact, coarse, scale, arriving, grad, shared in (
+        ("weights", W, w, w_scale, x.T @ cotangent, found[0], 0),
+        ("activations", X, x, x_scale, cotangent @ w.T, found[2], None),
+    ):
+        inside = abs(np.rint(exact / scale) + 0.5) < 8
+        assert 0 < inside.mean() < 1
+        np.testing.assert_allclose(grad, arriving * inside, atol=1e-5)
+        expected = (arriving * (coarse - exact * inside)).sum(shared)
+        np.testing.assert_allclose(found[1][kind]["params"]["log_scale"].squeeze(), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("optimizer", [optax.adamw(2e-2), optax.sgd(5e-2, 0.9)], ids=["adamw", "sgd"])
+def test_a_layer_of_zeros_learns_and_so_do_the_scales(optimizer):
+    def fn(params, x):
+        return jnp.tanh(x @ params["hidden"]) @ params["out"]
+
+    params, x = {"hidden": 0 * W, "out": MLP["out"] / 2}, normal(5, 64, 12)
+    target = fn({**params, "hidden": W / 4}, x)
+    plan, qstate = calibrated(fn, params, x, recipe=Recipe(activations=Spec(jaxq.quint8)))
+
+    def step(carry, _):
+        loss, grads = jax.value_and_grad(lambda both: ((plan.apply(*both, x) - target) ** 2).mean())(carry[0])
+        updates, state = optimizer.update(grads, carry[1], carry[0])
+        return (optax.apply_updates(carry[0], updates), state), loss
+
+    ((_, learned), _), losses = lax.scan(step, ((params, qstate), optimizer.init((params, qstate))), length=100)
+    assert losses[-1] < losses[0] / 10
+    assert all(jax.tree.leaves(jax.tree.map(lambda a, b: (a != b).any(), learned["weights"], qstate["weights"])))
+
+
+def test_the_converted_model_is_packed_and_has_no_float_copy():
+    w, x = normal(0, 256, 256), normal(1, 1, 256)
+    plan, qstate = calibrated(dense, w, x, recipe=Recipe(INT4))
+    assert sum(leaf.nbytes for leaf in jax.tree.leaves(plan.convert(w, qstate))) < w.size / 2 + 1100
+    memory = jax.jit(plan.convert).lower(w, qstate).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < w.nbytes / 2
+
+
+def test_a_new_process_needs_only_shapes_and_the_file(tmp_path):
+    plan, qstate = calibrated(mlp, MLP, X, recipe=Recipe(INT4))
+    jaxq.save(tmp_path / "model.safetensors", plan.convert(MLP, qstate))
+    script = """if True:
+        import sys, jax, jaxq
+        from tests.model.test_plan import INT4, MLP, X, mlp
+        plan = jaxq.prepare(mlp, jax.eval_shape(lambda: MLP), X, recipe=jaxq.Recipe(INT4))
+        print(plan.infer(jaxq.load(sys.argv[1]), X).tolist())"""
+    root = __file__.rsplit("tests", 1)[0]
+    done = subprocess.run([sys.executable, "-c", script, tmp_path / "model.safetensors"], capture_output=True, cwd=root)
+    assert done.stdout.decode().strip() == str(plan.apply(MLP, qstate, X).tolist()), done.stderr.decode()
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_sharded_batches(axis_type):
+    x = normal(6, 2 * jax.device_count(), 12)
+    plan, qstate = calibrated(mlp, MLP, x)
+    expected = plan.apply(MLP, qstate, x)
+    mesh = jax.make_mesh((jax.device_count(),), ("data",), axis_types=(axis_type,))
+    sharded = jax.device_put(x, NamedSharding(mesh, PartitionSpec("data")))
+    np.testing.assert_allclose(plan.apply(MLP, plan.calibrate(MLP, [(sharded,)]), sharded), expected, atol=1e-5)
+
+
+def test_rules_and_equal_plans():
+    recipe = Recipe(rules=[("out", None), ("*", Recipe(INT4, None))])
+    plan, qstate = calibrated(mlp, MLP, X, recipe=recipe)
+    assert plan.sites == ("hidden",) and "out: the rule 'out'" in repr(plan)
+    np.testing.assert_allclose(plan.apply(MLP, qstate, X), mlp(MLP | {"hidden": minmax(W, 0, 7)}, X), atol=1e-5)
+    assert len({plan, jaxq.prepare(mlp, MLP, X, recipe=recipe), jaxq.prepare(mlp, MLP, X)}) == 2
+    with pytest.raises(ValueError, match=r"(?s)'head/\*' matches no site.*hidden.*out"):
+        jaxq.prepare(mlp, MLP, X, recipe=Recipe(rules=[("head/*", None)]))
+    with pytest.raises(ValueError, match="stored once"):
+        jaxq.prepare(lambda w, x: x @ w + x @ w, W, X, recipe=Recipe(rules=[("*#2", None)]))
+
+
+def test_misuse_of_a_plan():
+    def fn(params, x, deep=False):
+        return mlp(params, x) if deep else x @ params["hidden"]
+
+    plan, qstate = calibrated(fn, MLP, X)
+    other, other_state = calibrated(fn, MLP, X, recipe=Recipe(INT4), deep=True)
+    for error, message, call in (
+        (ValueError, "reaches the site 'out'", lambda: plan.apply(MLP, qstate, X, deep=True)),
+        (ValueError, "no finite value.*hidden", lambda: plan.calibrate(MLP, [])),
+        (TypeError, "batches must be", lambda: plan.calibrate(MLP, X)),
+        (TypeError, "qstate must be", lambda: plan.apply(MLP, X)),
+        (ValueError, "qstate does not fit.*out", lambda: plan.apply(MLP, other_state, X)),
+        (ValueError, "params does not fit.*hidden", lambda: plan.apply(MLP | {"hidden": W.T}, qstate, X)),
+        (TypeError, "qmodel must be", lambda: plan.infer(MLP, X)),
+        (ValueError, "qmodel does not fit.*qint4", lambda: plan.infer(other.convert(MLP, other_state), X)),
+        (ValueError, "nothing to quantize", lambda: jaxq.prepare(lambda _, x: x @ W, MLP, X)),
+        (TypeError, "recipe=recipe", lambda: jaxq.prepare(fn, MLP, X, Recipe())),
+        (TypeError, "holds a set", lambda: jaxq.prepare(fn, MLP, X, {1})),
+        (ValueError, "dynamic=True", lambda: Spec(jaxq.qint8, granularity="token")),
+        (ValueError, "16 bits", lambda: Spec(jaxq.qint32)),
+        (TypeError, "must be a Spec", lambda: Recipe(jaxq.qint4)),
+        (TypeError, "pairs of a glob", lambda: Recipe(rules=("out", None))),
+    ):
+        with pytest.raises(error, match=message):
+            call()

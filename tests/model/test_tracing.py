@@ -1,0 +1,153 @@
+"""Weights behind shape ops, loops and calls. The oracle is the float model on weights rounded in NumPy."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxq
+from tests.model.helpers import INT4, calibrated, minmax, normal, shipped
+
+WEIGHT_ONLY = jaxq.Recipe(INT4, None)
+X = normal(0, 3, 4)
+
+
+def scanned(w, x):
+    return lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, w)[0]
+
+
+def nested_scans(w, x):
+    return lax.scan(lambda x, w: (jax.checkpoint(scanned)(w, x), x), x, w, reverse=True)[1].sum(0)
+
+
+def in_while(w, x):
+    return lax.while_loop(lambda c: c[0] < 2, lambda c: (c[0] + 1, c[1] @ w), (0, x))[1]
+
+
+def in_mapped_while(w, x):
+    def row(x, count):
+        return lax.while_loop(lambda c: c[0] < count, lambda c: (c[0] + 1, c[1] @ w), (0, x))[1]
+
+    return jax.vmap(row)(x, jnp.arange(3))
+
+
+# The function, its weight's shape, and the axes along which that shares a scale.
+CASES = {
+    "transpose": (lambda w, x: x @ w.T, (6, 4), 1),
+    "on the left": (lambda w, x: jax.vmap(lambda row: w @ row)(x), (6, 4), 1),
+    "heads": (lambda w, x: jnp.einsum("bd,dhk->bhk", x, w.reshape(4, 2, 3)), (4, 6), 0),
+    "merged heads": (lambda w, x: x @ w.reshape(4, 6), (2, 2, 6), (0, 1)),
+    "split": (lambda w, x: sum(x @ part for part in jnp.split(w, 2, axis=1)), (4, 6), 0),
+    "reversed": (lambda w, x: x @ w[::-1, ::2], (4, 6), 0),
+    "indexed stack": (lambda w, x: x @ w[0] @ w[1], (2, 4, 4), 1),
+    "unstack": (lambda w, x: sum(x @ layer for layer in jnp.unstack(w)), (2, 4, 4), 1),
+    "experts": (lambda w, x: jnp.einsum("ek,ekn->en", x, w), (3, 4, 2), 1),
+    "vector": (lambda w, x: x @ w, (4,), 0),
+    "jit": (lambda w, x: jax.jit(jnp.dot)(x, jax.jit(jnp.transpose)(w)), (6, 4), 1),
+    "stop_gradient": (lambda w, x: x @ lax.stop_gradient(w), (4, 6), 0),
+    "both ways": (lambda w, x: x @ w @ w.T + w.sum(), (4, 6), 0),
+    "scan": (scanned, (3, 4, 4), 1),
+    "nested scans": (nested_scans, (2, 2, 4, 4), 2),
+    "recurrent": (lambda w, x: lax.scan(lambda c, r: ((c[0] @ w + r, c[0]), None), (x[0], x[1]), x)[0][0], (4, 4), 0),
+    "fori_loop": (lambda w, x: lax.fori_loop(0, 3, lambda i, x: x @ w[i], x), (3, 4, 4), 1),
+    "cond": (lambda w, x: lax.cond(x[0, 0] > 0, lambda: x @ w, lambda: x), (4, 4), 0),
+    "while": (in_while, (4, 4), 0),
+    "mapped while": (in_mapped_while, (4, 4), 0),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_weight_is_found_with_its_channels(name):
+    fn, shape, shared = CASES[name]
+    w = normal(1, *shape)
+    plan, qstate = calibrated(fn, w, X, recipe=WEIGHT_ONLY)
+    assert "In float" not in repr(plan)
+    np.testing.assert_allclose(shipped(plan, w, qstate, X), jax.jit(fn)(minmax(w, shared, 7), X), atol=2e-5)
+
+
+@pytest.mark.parametrize("name", ["nested scans", "stop_gradient", "both ways", "fori_loop", "cond"])
+def test_gradients_cross_with_no_flag(name):
+    fn, shape, shared = CASES[name]
+    w = normal(1, *shape)
+    plan, qstate = calibrated(fn, w, X, recipe=WEIGHT_ONLY)
+    found = jax.jit(jax.grad(lambda w: plan.apply(w, qstate, X).sum()))(w)
+    np.testing.assert_allclose(found, jax.jit(jax.grad(lambda w: fn(w, X).sum()))(minmax(w, shared, 7)), atol=1e-4)
+
+
+def test_a_flat_parameter_is_stored_as_its_matrix():
+    w = normal(1, 24)
+    plan, qstate = calibrated(lambda w, x: x @ w.reshape(4, 6), w, X, recipe=WEIGHT_ONLY)
+    np.testing.assert_allclose(shipped(plan, w, qstate, X), X @ minmax(w.reshape(4, 6), 0, 7), atol=1e-5)
+
+
+@pytest.mark.parametrize("granularity", ["tensor", "channel"])
+def test_stacked_layers_get_a_grid_each(granularity):
+    w = normal(1, 3, 4, 4) * np.float32([0.01, 1, 3])[:, None, None]
+    spec = jaxq.Spec(jaxq.qint8, granularity=granularity)
+    plan, qstate = calibrated(scanned, w, X, recipe=jaxq.Recipe(spec, spec))
+    exact = expected = X
+    for layer in w:
+        scale = abs(exact).max(0 if granularity == "channel" else None) / 127
+        codes = np.clip(np.rint(expected / scale), -128, 127)
+        expected = np.tanh(codes * scale @ minmax(layer, 0 if granularity == "channel" else None))
+        exact = np.tanh(exact @ layer)
+    np.testing.assert_allclose(shipped(plan, w, qstate, X), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["while", "cond"])
+def test_activations_are_observed_inside(name):
+    w = 3 * normal(1, 4, 4)
+    _, qstate = calibrated(CASES[name][0], w, X)
+    peak = abs(X @ w if name == "while" else X).max()
+    assert np.exp(qstate["activations"]["params"]["log_scale"]) == pytest.approx(peak / 127, 1e-5)
+
+
+def test_a_tied_embedding_is_one_tensor():
+    def fn(table, ids):
+        rows = jnp.take(table, ids, axis=0)
+        return rows, (table[ids] + table[ids[0, 0]]) @ table.T
+
+    table, ids = normal(1, 10, 4), np.int32([[3, -1, 10], [0, 9, -11]])
+    plan, qstate = calibrated(fn, table, ids, recipe=WEIGHT_ONLY)
+    assert list(plan.convert(table, qstate)["params"]) == ["params"]
+    for found, expected in zip(shipped(plan, table, qstate, ids), fn(jnp.asarray(minmax(table, 1, 7)), ids)):
+        np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+def test_custom_derivatives_survive():
+    @jax.custom_vjp
+    def reversed_gradient(x):
+        return x
+
+    reversed_gradient.defvjp(lambda x: (x, None), lambda _, grad: (-grad,))
+    w = normal(1, 4, 4)
+    plan, qstate = calibrated(lambda w, x: jax.nn.relu(reversed_gradient(x)) @ w, w, X, recipe=WEIGHT_ONLY)
+    x = X * (X > 0)
+    found = jax.grad(lambda x: plan.apply(w, qstate, x).sum())(x)
+    np.testing.assert_allclose(found, -minmax(w, 0, 7).sum(1) * (x > 0), atol=1e-6)
+
+
+def test_checkpoint_keeps_its_policy():
+    policy, w = jax.checkpoint_policies.dots_saveable, normal(1, 4, 4)
+    plan, qstate = calibrated(jax.checkpoint(jnp.dot, policy=policy), w, X.T, recipe=WEIGHT_ONLY)
+    assert f"policy={policy}" in str(jax.make_jaxpr(plan.apply)(w, qstate, X.T))
+
+
+def test_every_product_left_in_float_is_named():
+    @jax.custom_jvp
+    def sealed(x, w):
+        return x @ w
+
+    sealed.defjvp(lambda primals, tangents: (sealed(*primals), tangents[0]))
+
+    def fn(p, x):
+        x = sealed(x @ p["plain"], p["sealed"]) @ (p["scaled"] * 2)
+        return x @ x.T + p["table"][jnp.arange(3), :3]
+
+    params = dict.fromkeys(["plain", "sealed", "scaled", "table"], normal(1, 4, 4))
+    plan, qstate = calibrated(fn, params, X, recipe=WEIGHT_ONLY)
+    reasons = dict(plan.report(params, qstate, X).skipped)
+    assert plan.sites == ("plain",) and len(reasons) == 4
+    assert "custom_jvp" in reasons["sealed"] and "by mul" in reasons["scaled"]
+    assert "looked up" in reasons["table"] and "neither operand" in reasons["(dot_general)"]
