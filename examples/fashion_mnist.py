@@ -53,7 +53,9 @@ def network(params, x):
 
     def conv(layer, x, stride=1):
         layout = ("NHWC", "HWIO", "NHWC")
-        return lax.conv_general_dilated(x, layer["kernel"], (stride, stride), "SAME", None, None, layout) + layer["bias"]
+        return (
+            lax.conv_general_dilated(x, layer["kernel"], (stride, stride), "SAME", None, None, layout) + layer["bias"]
+        )
 
     for stage in params["stages"]:
         x = jax.nn.relu(conv(stage["down"], x, stride=2))

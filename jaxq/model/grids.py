@@ -94,7 +94,9 @@ def _named(groups: Groups) -> dict[str, Any]:
 
 def chosen(x: Array, spec: Spec, groups: Groups) -> QParams:
     """The grid that `spec` picks for these very values."""
-    return choose_qparams(x, spec.dtype, symmetric=spec.symmetric, method=spec.method, percentile=spec.percentile, **_named(groups))
+    return choose_qparams(
+        x, spec.dtype, symmetric=spec.symmetric, method=spec.method, percentile=spec.percentile, **_named(groups)
+    )
 
 
 @compiled

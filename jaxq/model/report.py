@@ -50,7 +50,9 @@ class Report:
     def _cells(self) -> list[tuple[str, ...]]:
         return [
             (
-                row.site, row.weights, row.activations,
+                row.site,
+                row.weights,
+                row.activations,
                 f"{row.bytes:,}",
                 *(f"{share:.2%}" for share in (row.weights_clipped, row.activations_clipped)),
                 *(f"{ratio:.1f} dB" for ratio in (row.sqnr, row.output_sqnr)),

@@ -173,4 +173,6 @@ def test_a_model_switched_to_inference_needs_its_own_plan():
     frozen = eqx.nn.inference_mode(model)
     with pytest.raises(ValueError, match="inference flag"):
         plan.convert(frozen, qstate)
-    np.testing.assert_array_equal(shipped(jaxq.prepare(fn, frozen, x), frozen, qstate, x), plan.apply(frozen, qstate, x))
+    np.testing.assert_array_equal(
+        shipped(jaxq.prepare(fn, frozen, x), frozen, qstate, x), plan.apply(frozen, qstate, x)
+    )
