@@ -14,7 +14,7 @@ from tqdm import trange
 
 import jaxq
 
-WIDTH, BLOCKS, BATCH = 64, 2, 64
+WIDTH, BLOCKS, BATCH = 24, 3, 64
 # Pixels are whole numbers from 0 to 16, so 5 bits hold them exactly.
 PIXELS = jaxq.QParams(1 / 16, dtype=jaxq.QType(5, signed=False))
 
@@ -133,7 +133,7 @@ def main():
     )
     floats = train("float", float_loss, init(jax.random.key(0)), images, labels, steps=2000, rate=3e-3)
     untrained = add_scales(floats, images)
-    trained = train("4 bits", quantized_loss, untrained, images, labels, steps=1000, rate=3e-4)
+    trained = train("4 bits", quantized_loss, untrained, images, labels, steps=1500, rate=1e-3)
 
     def report(title, model, logits):
         accuracy = np.mean(np.argmax(logits, axis=1) == test_labels)
