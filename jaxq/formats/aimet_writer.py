@@ -92,6 +92,8 @@ def _as_encoding(name: str, value: Any, flat: bool) -> Encoding:
         return Encoding(name=name, dtype=np.dtype(value), is_param=False)
     if value.dtype.narrow:
         raise ValueError(f"AIMET has no narrow types such as {value.dtype}. Use the full range.")
+    if not all(map(np.size, value._leaves)) or (isinstance(value, QTensor) and not value.size):
+        raise ValueError("it is empty. Leave it out.")
     checks.as_scale(grids.on_host(value._leaves[0]), "scale", wait=True)
     shape = value.shape if isinstance(value, QTensor) else _smallest_shape(value)
     grid = grid_of(value) if isinstance(value, QTensor) else fit(value, shape)
