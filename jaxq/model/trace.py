@@ -132,13 +132,11 @@ class _Reader:
         for eqn in jaxpr.eqns:
             found = [None if isinstance(var, Literal) else origins.get(var) for var in eqn.invars]
             step, results = self.step(eqn, found, depth, sealed)
+            reads_data = any(not isinstance(var, Literal) and var in from_data for var in eqn.invars)
             if results is None:
-                first = next(filter(None, found), None)
-                if any(not isinstance(var, Literal) and var in from_data for var in eqn.invars):
-                    first = None
-                    from_data.update(eqn.outvars)
+                first = None if reads_data else next(filter(None, found), None)
                 results = [_derived(first, eqn.primitive.name)] * len(eqn.outvars)
-            elif step.kind == "call":
+            if reads_data:
                 from_data.update(var for var, origin in zip(eqn.outvars, results) if origin is None)
             origins.update(zip(eqn.outvars, results))
             steps.append(step)
@@ -209,7 +207,7 @@ class _Reader:
             reason = f"neither operand is a float array of params ({shapes}{place})"
             self.skipped.append(Skipped(self.named(f"({eqn.primitive.name})"), reason))
             return None
-        name = self.named(origin.path)
+        name = self.named(origin.path if isinstance(origin, View) else f"{origin.path} (computed)")
         self.candidates.append((name, origin.path))
         glob, recipe = rule_for(self.recipe, name, origin.path)
         if recipe is None:

@@ -84,7 +84,7 @@ def test_a_flat_parameter_is_stored_as_its_matrix():
 @pytest.mark.parametrize("granularity", ["tensor", "channel"])
 def test_stacked_layers_get_a_grid_each(granularity):
     w = normal(1, 3, 4, 4) * np.float32([0.01, 1, 3])[:, None, None]
-    spec = jaxq.Spec(jaxq.qint8, granularity=granularity)
+    spec = jaxq.Spec(jaxq.qint8, granularity=granularity, symmetric=True)
     plan, qstate = calibrated(scanned, w, X, recipe=jaxq.Recipe(spec, spec))
     exact = expected = X
     for layer in w:
@@ -149,5 +149,5 @@ def test_every_product_left_in_float_is_named():
     plan, qstate = calibrated(fn, params, X, recipe=WEIGHT_ONLY)
     reasons = dict(plan.report(params, qstate, X).skipped)
     assert plan.sites == ("plain",) and len(reasons) == 4
-    assert "custom_jvp" in reasons["sealed"] and "by mul" in reasons["scaled"]
+    assert "custom_jvp" in reasons["sealed"] and "by mul" in reasons["scaled (computed)"]
     assert "looked up" in reasons["table"] and "neither operand" in reasons["(dot_general)"]
