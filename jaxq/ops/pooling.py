@@ -18,7 +18,7 @@ from jaxq.core.qtensor import QTensor, as_qtensor, assemble, codes_of, grid_of
 from jaxq.core.qtype import QTypeLike
 from jaxq.core.rounding import divide, settle
 from jaxq.kernels.windows import Window
-from jaxq.ops.conv import Padding, Sizes, as_window
+from jaxq.ops.window import Padding, Sizes, as_window
 
 
 def max_pool(q: QTensor, window: Sizes, strides: Sizes | None = None, padding: Padding = "VALID") -> QTensor:

@@ -47,7 +47,7 @@ def test_integer_sums_are_exact(spelling, x_shape, x_grid, kernel_shape, kernel_
 @pytest.mark.parametrize(
     "make_x",
     [
-        lambda shape: floats(0, shape),
+        lambda shape: floats(0, (20, *shape[1:])),
         lambda shape: floats(0, shape, jnp.bfloat16),
         lambda shape: tensor(0, shape, axis=(0, 1)),
         lambda shape: tensor(0, shape, block_size={2: 16}),
@@ -63,6 +63,13 @@ def test_a_large_batch_goes_in_parts(spelling):
     (x, x_values), (kernel, kernel_values) = tensor(0, (24, 9, 4096), exact=True), tensor(1, (9, 4096, 2), exact=True)
     expected = numpy_conv(x_values, kernel_values, [(4, 4)]).astype(np.float32)
     np.testing.assert_array_equal(jaxq.conv(x, kernel), expected)
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="an accelerator's fusions are its compiler's choice")
+def test_few_pixels_build_no_float_kernel():
+    kernel, _ = tensor(0, (3, 1024, 1024), axis=2)
+    compiled = jax.jit(jaxq.conv).lower(jnp.zeros((1, 4, 1024)), kernel).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 2 * kernel.size
 
 
 def test_blockwise_expansion():

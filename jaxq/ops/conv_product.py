@@ -1,0 +1,83 @@
+"""The value of a channels-last convolution with a quantized kernel, as a product or a sum of taps."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxq.core.combinator import integer_parts
+from jaxq.core.qtensor import QTensor, assemble, codes_of, grid_of
+from jaxq.core.qtype import qint8
+from jaxq.core.rounding import settle
+from jaxq.kernels.platform import in_cached_batches
+from jaxq.kernels.windows import Window, depthwise_sum, padded, taps
+from jaxq.ops.product import contract, expanded
+
+_MOST_UNROLLED_TAPS = 128
+
+
+def convolve(x: Any, kernel: QTensor, window: Window, groups: int) -> Array:
+    """`x` is float, or its grid is constant in space. Pass operands with no gradient."""
+    if not isinstance(x, QTensor):
+        patches = _patches(x.reshape(*x.shape[:-1], groups, -1), jnp.zeros((), x.dtype), window)
+        return _times_kernel(patches, _split_channels(kernel, groups))
+    x, kernel = expanded(x), expanded(kernel)
+    bytes_only = max(x.dtype.bits, kernel.dtype.bits) <= 8
+    one_scale_per_sum = all(n == 1 for n in grid_of(kernel).counts[:-1])
+    if kernel.shape[-2] == 1 and bytes_only and one_scale_per_sum and math.prod(window.size) <= _MOST_UNROLLED_TAPS:
+        return _depthwise_conv(x, kernel, window)
+    x, kernel = _split_channels(x, groups), _split_channels(kernel, groups)
+    if (grid := grid_of(x)).counts[0] != 1:
+        return _conv_over_patches(x, kernel, window)
+    patch_bytes = math.prod(x.shape[1:]) * math.prod(window.size) // math.prod(window.strides) + 1
+    return in_cached_batches(
+        lambda codes: _conv_over_patches(assemble(codes, grid), kernel, window), codes_of(x), patch_bytes
+    )
+
+
+def _depthwise_conv(x: QTensor, kernel: QTensor, window: Window) -> Array:
+    features, grid = kernel.shape[-1], grid_of(x).spread(x.shape)
+    codes, zero_point, x_scale = (
+        part if part.shape[-1] in (1, features) else jnp.repeat(part, features // x.shape[-1], -1)
+        for part in (codes_of(x), grid.zero_point, grid.scale)
+    )
+    whole, kernel_scale = integer_parts(kernel)
+    total = depthwise_sum(codes, zero_point, whole.astype(jnp.int32).reshape(-1, features), window)
+    return settle(total * settle(x_scale * kernel_scale))
+
+
+def _split_channels(q: QTensor, groups: int) -> QTensor:
+    """The last axis as (groups, channels per group)."""
+    if groups == 1:
+        return q[..., None, :]
+    grid = grid_of(q).spread(q.shape)
+
+    def split(leaf: Array) -> Array:
+        return leaf.reshape(*leaf.shape[:-1], *((1, 1) if leaf.shape[-1] == 1 else (groups, -1)))
+
+    return assemble(split(codes_of(q)), grid.map(split))
+
+
+def _conv_over_patches(x: QTensor, kernel: QTensor, window: Window) -> Array:
+    """A dot is the one integer form that every platform has."""
+    codes, grid = codes_of(x), grid_of(x).spread(x.shape, tuple(range(x.ndim - 1)))
+    if codes.dtype == jnp.uint8:  # the dot wants signed bytes, and there are fewer now than in the patches
+        codes, grid = (codes ^ 128).astype(jnp.int8), grid._replace(zero_point=grid.zero_point - 128, dtype=qint8)
+    patches = _patches(codes, grid.spread(x.shape).zero_point, window)
+    grid = grid.map(lambda leaf: jnp.expand_dims(leaf, range(x.ndim - 1, patches.ndim - 1)))
+    return _times_kernel(assemble(patches, grid), kernel)
+
+
+def _patches(x: Array, fill: Array, window: Window) -> Array:
+    """`[batch, *space, groups, channels]` as `[batch, *space, groups, *window, channels]`."""
+    patches = jnp.concatenate(list(taps(padded(x, fill, window), window)), -1)
+    return patches.reshape(*patches.shape[:-1], *window.size, -1)
+
+
+def _times_kernel(patches: Any, kernel: QTensor) -> Array:
+    """The kernel is `[*window, channels, groups, features]`."""
+    group_axis = kernel.ndim - 2
+    contracted = tuple(range(group_axis + 1, patches.ndim)), tuple(range(group_axis))
+    total = jnp.moveaxis(contract(patches, kernel, (contracted, ((group_axis,), (group_axis,)))), 0, -2)
+    return total.reshape(*total.shape[:-2], -1)

@@ -1,0 +1,42 @@
+"""The window arguments of convolutions and pools."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from jax import lax
+
+from jaxq.core import checks
+from jaxq.core.granularity import Shape
+from jaxq.kernels.windows import Window
+
+Sizes: TypeAlias = int | Sequence[int]
+Padding: TypeAlias = str | int | Sequence[int | tuple[int, int]]
+
+
+def _as_sizes(value: Any, count: int, name: str) -> Shape:
+    sizes = checks.as_ints(value, name)
+    sizes = sizes * count if len(sizes) == 1 else sizes
+    if len(sizes) != count or min(sizes, default=1) < 1:
+        raise ValueError(f"{name} must be a positive int, or {count} of them (one per spatial axis), got {value}.")
+    return sizes
+
+
+def as_window(
+    lengths: Shape, size: Any, strides: Any, padding: Any, lhs_dilation: Any = 1, rhs_dilation: Any = 1
+) -> Window:
+    count = len(lengths)
+    size, strides = _as_sizes(size, count, "window"), _as_sizes(strides, count, "strides")
+    gaps, dilation = _as_sizes(lhs_dilation, count, "lhs_dilation"), _as_sizes(rhs_dilation, count, "rhs_dilation")
+    pairs: Sequence[Any] = []
+    if not isinstance(padding, str):
+        entries = padding if isinstance(padding, tuple | list) else [padding] * count
+        pairs = [checks.as_ints(p if isinstance(p, tuple | list) else (p, p), "padding") for p in entries]
+    elif padding.upper() in ("SAME", "SAME_LOWER", "VALID"):
+        dilated = [[max((n - 1) * gap + 1, 0) for n, gap in zip(*pair)] for pair in ((lengths, gaps), (size, dilation))]
+        pairs = lax.padtype_to_pads(dilated[0], dilated[1], strides, padding.upper())
+    if [len(pair) for pair in pairs] != [2] * count:
+        raise ValueError(
+            f"padding must be 'SAME', 'SAME_LOWER', 'VALID', an int, or {count} ints or (low, high) pairs, "
+            f"got {padding!r}."
+        )
+    return Window(size, strides, tuple((int(low), int(high)) for low, high in pairs), gaps, dilation)
