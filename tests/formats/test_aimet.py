@@ -1,6 +1,7 @@
 import copy
 import json
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -93,12 +94,10 @@ def test_offsets_are_those_of_unsigned_codes(path):
     assert [(g.dtype, g.zero_point) for g in loaded] == [(jaxq.qint8, 0), (jaxq.quint8, 200), (jaxq.quint8, 200)]
 
 
-def real_grid(qparams, shape):
-    """Every element's step, lowest and highest value."""
-    q = jaxq.QTensor(np.full(shape, qparams.dtype.qmin), qparams)
-    blocks = dict(q._static.blocks)
-    scale, zero_point = (np.broadcast_to(oracle.spread(x, blocks, shape), shape) for x in (q.scale, q.zero_point))
-    return [scale, q.dtype.qmin - zero_point.astype(np.int64), q.dtype.qmax - zero_point.astype(np.int64)]
+def real_grid(qparams, counts):
+    """Each grid's step, and its lowest and highest value in steps."""
+    scale, zero_point = (np.broadcast_to(np.asarray(leaf), counts) for leaf in jax.tree.leaves(qparams))
+    return [scale, qparams.dtype.qmin - zero_point.astype(np.int64), qparams.dtype.qmax - zero_point.astype(np.int64)]
 
 
 @settings(max_examples=30)
@@ -116,10 +115,10 @@ def test_any_grid_round_trips(path, data):
     named = {"tensor": {}, "channels": {"axis": axis}, "blocks": {"axis": axis, "block_size": {inputs: 2}}}[kind]
     grid = jaxq.QParams(rng.uniform(1e-6, 9, counts), zero_point, dtype, **named)
     name = data.draw(st.text())
-    aimet.save(path, {name: data.draw(st.sampled_from([grid, jaxq.QTensor(np.ones(shape, int), grid)]))}, version)
+    aimet.save(path, {name: jaxq.QTensor(np.ones(shape, int), grid) if data.draw(st.booleans()) else grid}, version)
     first, loaded = path.read_text(), aimet.load(path)
     found = loaded[name].qparams(shape, None if version == "2.0.0" else axis)
-    np.testing.assert_array_equal(real_grid(found, shape), real_grid(grid, shape))
+    np.testing.assert_array_equal(real_grid(found, counts), real_grid(grid, counts))
     aimet.save(path, loaded, version)
     assert path.read_text() == first
 

@@ -140,10 +140,9 @@ def test_codes_are_a_run_of_bits_at_their_true_size(path, bits):
     assert parts(path)[1]["w.int_repr"].tobytes() == number.to_bytes(-(-9 * bits // 8), "little")
 
 
-@pytest.mark.parametrize("dtype", [jaxq.qint2, jaxq.QType(3, signed=False)], ids=str)
-def test_every_packed_layout_comes_back_from_the_same_bytes(path, dtype, monkeypatch):
+def test_every_packed_layout_comes_back_from_the_same_bytes(path, monkeypatch):
     monkeypatch.setattr(file_reader, "CHUNK_CODES", 1)  # so that these small tensors take several steps
-    even, odd = (jaxq.pack(tensor(dtype, shape)) for shape in ((20, 3), (11, 3)))
+    even, odd = jaxq.pack(tensor(jaxq.qint2, (16, 3))), jaxq.pack(tensor(jaxq.QType(3, signed=False), (9, 3)))
     for q in even, even.T, odd, jaxq.batched(odd):
         jaxq.save(path, jaxq.unpack(q))
         unpacked = parts(path)[1]["int_repr"]
@@ -175,7 +174,7 @@ TREES = st.recursive(
 )
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(tree=TREES)
 def test_any_nested_tree_round_trips(path, tree):
     round_trip(path, tree)

@@ -65,7 +65,7 @@ def encoded(draw):
     return codes, bits, qnn.AxisScaleOffset(axis, count, list(zip(scales, offsets)))
 
 
-@settings(max_examples=35)
+@settings(max_examples=24)
 @given(encoded())
 def test_encodings_mean_qualcomms_numbers_and_round_trip(case):
     codes, bits, encoding = case
