@@ -8,8 +8,9 @@ BIN := $(VENV)/bin
 demo: $(VENV)/has-examples
 	$(BIN)/python examples/digits.py
 
+# The demo trains for a while, so its test is left to .ci/run.
 test: $(VENV)/has-test
-	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal --ignore tests/test_demo.py $(ARGS)
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .
