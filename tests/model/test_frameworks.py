@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from jax import lax
 
 import jaxq
@@ -70,6 +69,8 @@ def linen(dtype):
 
 
 def flax_nnx(dtype):
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # it can lag behind the newest JAX
+
     class Model(nnx.Module):
         def __init__(self, rngs):
             def block(key):

@@ -129,9 +129,14 @@ def test_custom_derivatives_survive():
 
 
 def test_checkpoint_keeps_its_policy():
-    policy, w = jax.checkpoint_policies.dots_saveable, normal(1, 4, 4)
+    def policy(primitive, *_, **__):
+        asked.append(primitive)
+        return False
+
+    asked, w = [], normal(1, 4, 4)
     plan, qstate = calibrated(jax.checkpoint(jnp.dot, policy=policy), w, X.T, recipe=WEIGHT_ONLY)
-    assert f"policy={policy}" in str(jax.make_jaxpr(plan.apply)(w, qstate, X.T))
+    jax.eval_shape(jax.grad(lambda w: plan.apply(w, qstate, X.T).sum()), w)
+    assert asked
 
 
 def test_every_product_left_in_float_is_named():
