@@ -30,8 +30,9 @@ def choose_qparams(
     """A grid for `x`. NaN and infinities are left out, and the result has no gradient.
 
     Min-max is `absmax / qmax` when symmetric, the default for signed types. An affine range includes zero.
-    `"percentile"` covers that share of the magnitudes or, if affine, cuts the rest off each end. `"mse"`
-    searches for the range with the least squared error, and is never worse than min-max by that measure.
+    `"tight"` is the finest symmetric grid that clips nothing: it uses the lowest code, and the half step past
+    each end. `"percentile"` covers that share of the magnitudes or, if affine, cuts the rest off each end.
+    `"mse"` searches for the range with the least squared error, and is never worse than min-max by that measure.
 
     >>> jaxq.choose_qparams(jnp.array([-1.0, 4.1]), jaxq.quint8)
     QParams(scale=0.02, zero_point=50, dtype=quint8)
@@ -52,7 +53,7 @@ def choose_qparams(
 
 @compiled
 def _choose(x: Any, *, dtype: QType, symmetric: bool, named: Granularity, method: str, percentile: float) -> QParams:
-    if method == "minmax" or x.size <= 1:
+    if method == "minmax" or not x.size:
         return from_grid(minmax_grid(x, dtype, symmetric, named))
     counts, blocks = named.layout(x.shape)
     x = widen(lax.stop_gradient(x))
@@ -66,6 +67,8 @@ def _choose(x: Any, *, dtype: QType, symmetric: bool, named: Granularity, method
 
     if method == "mse":
         low, high = ranges.least_error_range(values, shared, low, high, dtype, symmetric)
+    elif method == "tight":
+        low, high = ranges.tight_range(low, high, dtype, symmetric)
     elif shared:
         low, high = ranges.percentile_range(quantile, low, high, percentile, symmetric)
     return from_grid(range_grid(low.reshape(counts), high.reshape(counts), dtype, symmetric, blocks))

@@ -40,7 +40,7 @@ class Observer:
 
     Args:
         dtype: The type of the grid. `symmetric`, `axis`, `block_size` and `percentile` are as in `choose_qparams`.
-        method: `"minmax"`, `"moving_average"` of each batch's min-max, or `"percentile"` or `"mse"`, which
+        method: One of `choose_qparams`, or `"moving_average"` of each batch's min-max. `"percentile"` and `"mse"`
             keep a histogram of 16 KiB per scale.
         momentum: The share of the moving average that outlasts a batch.
 
@@ -149,6 +149,8 @@ def _qparams(state: ObserverState, *, observer: Observer) -> QParams:
 
 def observed_range(observer: Observer, state: ObserverState) -> tuple[Array, Array]:
     """The range that the observer's method picks, per scale."""
+    if observer.method == "tight":
+        return ranges.tight_range(state.low, state.high, observer.dtype, observer.symmetric)
     if state.histogram is None or observer.method not in ("percentile", "mse"):
         return state.low, state.high
     low, high = state.low[..., None], state.high[..., None]

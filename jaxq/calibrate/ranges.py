@@ -1,4 +1,4 @@
-"""Ranges narrower than min-max: a percentile, or the one with the least squared error."""
+"""Ranges narrower than min-max."""
 
 import numbers
 from collections.abc import Callable
@@ -12,9 +12,10 @@ from jaxq.core.granularity import Shape
 from jaxq.core.minmax import range_grid
 from jaxq.core.qtype import QType
 
-METHODS = ("minmax", "percentile", "mse")
+METHODS = ("minmax", "tight", "percentile", "mse")
 DEFAULT_PERCENTILE = 99.99
 
+_OVERHANG = 0.49  # of a step: so far past the last code, a value still rounds to it
 # Fractions of the full range in quarter octaves, then factors around the best of them.
 _COARSE = np.exp2(np.arange(32) / -4).astype(np.float32)
 _FINE = np.exp2(np.linspace(-0.22, 0.22, 16)).astype(np.float32)
@@ -29,6 +30,16 @@ def check_method(method: Any, percentile: Any, methods: tuple[str, ...] = METHOD
 
 def is_symmetric(dtype: QType, symmetric: bool | None) -> bool:
     return dtype.signed if symmetric is None else bool(symmetric)
+
+
+def tight_range(low: Array, high: Array, dtype: QType, symmetric: bool) -> tuple[Array, Array]:
+    """The range of the finest symmetric grid that clips nothing. An affine one has no code to spare."""
+    if not symmetric:
+        return low, high
+    above = 2 ** (dtype.bits - 1) - 1
+    below = above + 1 - dtype.narrow
+    extent = jnp.maximum(high * (above / (above + _OVERHANG)), -low * (above / (below + _OVERHANG)))
+    return -extent, extent
 
 
 def percentile_range(

@@ -20,13 +20,14 @@ class Spec:
         block_size: A scale of its own for every so many values along the contracted axis.
         symmetric: The default is symmetric for signed types, except that a calibrated activation that was
             never negative gets all the codes. `False` gives a learned zero point.
-        method: `"minmax"`, `"percentile"`, `"mse"` or, for calibrated activations, `"moving_average"`. The default
-            is `"mse"` below 8 bits, and `"minmax"` from there up and for dynamic activations.
+        method: One of `choose_qparams` or, for calibrated activations, `"moving_average"`. The default is
+            `"minmax"` from 8 bits up and when dynamic. Below that it is `"mse"`, or `"tight"` for blocks of 4 bits
+            or more, whose largest values matter more than their squared error says.
         percentile: The share that `"percentile"` covers.
         dynamic: Take an activation's range from each call's own values, with no calibration.
 
     >>> jaxq.Spec(jaxq.qint4, block_size=128).method
-    'mse'
+    'tight'
     """
 
     dtype: QType
@@ -58,7 +59,7 @@ class Spec:
         if block_size is not None and (block_size := checks.as_int(block_size, "block_size")) < 1:
             raise ValueError(f"block_size must be at least 1, got {block_size}. Pass a positive size, or None.")
         if method is None:
-            method = "mse" if dtype.bits < 8 and not dynamic else "minmax"
+            method = "minmax" if dtype.bits >= 8 or dynamic else "tight" if block_size and dtype.bits >= 4 else "mse"
         ranges.check_method(method, percentile, ranges.METHODS if dynamic else observers.METHODS)
         vars(self).update(
             dtype=dtype,

@@ -51,8 +51,19 @@ def test_awkward_data_keeps_a_usable_range(method):
     assert scale([1, -np.inf, 2, np.nan, -3, np.inf]) == pytest.approx(scale([1, 2, -3]))
     assert scale([0, 0, 0, 0, 0, 127]) == 1
     assert scale([254] * 6) == 2
-    assert scale([0] * 6) > 0 and scale([np.nan] * 6) > 0 and scale([]) > 0
+    assert scale([0] * 6) > 0 and scale([np.nan] * 6) > 0 and scale([]) > 0 and scale(254) == 2
     assert not jax.grad(lambda x: jaxq.choose_qparams(x, method=method).scale)(jnp.arange(3.0)).any()
+
+
+@pytest.mark.parametrize("dtype", [jaxq.qint4, jaxq.quint2, jaxq.QType(3, narrow=True)])
+def test_tight_clips_nothing_and_a_finer_grid_would(dtype):
+    x = X * np.float32([1, -1, 1])
+    found = jaxq.choose_qparams(x, dtype, symmetric=True, axis=1, method="tight")
+    for factor, clips in (1, False), (0.98, True):
+        codes = np.rint(x / (found.scale * factor)) + found.zero_point
+        assert ((codes < dtype.qmin) | (codes > dtype.qmax)).any(0).tolist() == [clips] * 3
+    observer = jaxq.Observer(dtype, symmetric=True, axis=1, method="tight")
+    np.testing.assert_allclose(observer.qparams(observer.update(observer.init(x.shape), x)).scale, found.scale, 1e-6)
 
 
 def test_bad_method_or_percentile():
