@@ -15,6 +15,7 @@ from jaxq.model.recipe import Recipe, Spec
 from jaxq.model.report import Report
 from jaxq.ops.activations import hardtanh, leaky_relu, prelu, relu, relu6
 from jaxq.ops.arithmetic import add, add_relu, mul, sub
+from jaxq.ops.concatenate import concatenate
 from jaxq.ops.contraction import dot_general, einsum, matmul
 from jaxq.ops.conv import conv
 from jaxq.ops.expansion import expand, quantize_blockwise_expansion
@@ -28,7 +29,7 @@ from jaxq.ops.quantize import (
     quantize_per_tensor,
     requantize,
 )
-from jaxq.ops.shape import batched, concatenate
+from jaxq.ops.shape import batched
 from jaxq.ops.sharding import partition_specs, shard
 
 __all__ = [

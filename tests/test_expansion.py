@@ -131,3 +131,12 @@ def test_bad_arguments(options, message):
 def test_only_an_expansion_expands():
     with pytest.raises(ValueError, match="no multipliers to expand"):
         jaxq.expand(jaxq.QTensor([1], 1.0, dtype=jaxq.qint4))
+
+
+def test_concatenate_joins_expansions_only_with_their_own_kind():
+    w = np.random.default_rng(0).normal(size=(2, 8)).astype(np.float32)
+    q = jaxq.quantize_blockwise_expansion(w, axis=0, block_size=4)
+    joined = jaxq.expand(jaxq.concatenate([q, q]))
+    np.testing.assert_array_equal(jaxq.dequantize(joined), np.tile(jaxq.dequantize(q), (2, 1)))
+    with pytest.raises(ValueError, match="expand them first"):
+        jaxq.concatenate([q, jaxq.quantize(w, 0.5, 3, jaxq.qint4)])

@@ -1,5 +1,6 @@
 """NumPy indexing of codes and their scales. A gather reads only the rows that it returns."""
 
+import itertools
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ from jaxq.core.packing import Packing
 from jaxq.core.qtensor import QTensor, grid_of, packing_of
 from jaxq.core.rounding import saturate
 from jaxq.ops.shape import moved
+from jaxq.ops.sharding import with_result_axes
 
 # In a static index, which holds a range for each slice, this stands for the next index array.
 _ARRAY = "array"
@@ -74,30 +76,48 @@ def _as_slice(kept: range) -> slice:
     return slice(kept.start, kept.stop if kept.stop >= 0 else None, kept.step) if kept else slice(0)
 
 
+def _result_axes(static: tuple[Any, ...], array_rank: int) -> list[Any]:
+    """For each axis of the result, the sliced axis that it was, or `_ARRAY`, or None for a new one."""
+    axes = itertools.count()
+    placed = [entry if entry is None or entry is ... else next(axes) for entry in static]
+    spots = [i for i, entry in enumerate(static) if entry == _ARRAY]
+    # As in NumPy, adjacent index arrays put their axes in place, and others put them first.
+    at = spots[0] if spots and spots[-1] - spots[0] < len(spots) else 0
+    others = [(i < at, axis) for i, axis in enumerate(placed) if i not in spots and axis is not ...]
+    return [a for before, a in others if before] + [_ARRAY] * array_rank + [a for before, a in others if not before]
+
+
+def _take(x: Array, per_axis: dict[int, Any], static: tuple[Any, ...], result_axes: list[Any]) -> Array:
+    """`x` indexed as `static` says, with a slice or an array from `per_axis` for each axis."""
+    arrays = {axis: entry for axis, entry in per_axis.items() if not isinstance(entry, slice)}
+
+    def take(x: Array, *picks: Array) -> Array:
+        entries, axes = per_axis | dict(zip(arrays, picks)), itertools.count()
+        return x[tuple(entry if entry is None or entry is ... else entries[next(axes)] for entry in static)]
+
+    # An axis that stays whole keeps its sharding, and the index arrays bring theirs.
+    sources: list[list[tuple[int, int]]] = []
+    for i, axis in enumerate(result_axes):
+        if axis == _ARRAY:
+            left = result_axes[i:].count(_ARRAY)
+            sources.append([(k, a.ndim - left) for k, a in enumerate(arrays.values(), 1) if a.ndim >= left])
+        else:
+            whole = axis is not None and len(range(x.shape[axis])[per_axis[axis]]) == x.shape[axis]
+            sources.append([(0, axis)] if whole else [])
+    return with_result_axes(take, (x, *arrays.values()), sources)
+
+
 @compiled
 def _getitem(q: QTensor, arrays: tuple[Array, ...], *, static: tuple[Any, ...]) -> QTensor:
     entries = [entry for entry in static if entry is not None and entry is not ...]
-    gathered = [axis for axis, entry in enumerate(entries) if entry == _ARRAY]
+    ranges = {axis: entry for axis, entry in enumerate(entries) if entry != _ARRAY}
     # As in JAX, an index on the device is clamped. Doing it here keeps codes and scales together.
     picks = {}
-    for axis, array in zip(gathered, arrays):
+    for axis, array in zip((axis for axis in range(q.ndim) if axis not in ranges), arrays):
         array = saturate(array, -q.shape[axis], max(q.shape[axis] - 1, 0))
         picks[axis] = jnp.where(array < 0, array + q.shape[axis], array)
-    ranges = {axis: entry for axis, entry in enumerate(entries) if axis not in picks}
-
-    def index_of(per_axis: dict[int, Any]) -> tuple[Any, ...]:
-        axes = iter(range(q.ndim))
-        return tuple(entry if entry is None or entry is ... else per_axis[next(axes)] for entry in static)
-
-    # Where each sliced axis lands, from the end. Adjacent index arrays put their axes in place, others first.
-    spots = [i for i, entry in enumerate(static) if entry == _ARRAY]
-    in_place = bool(spots) and spots[-1] - spots[0] < len(spots)
-    array_rank = max((array.ndim for array in arrays), default=0)
-    landing = {
-        axis: -sum(later is None or isinstance(later, range) for later in static[i:])
-        - (array_rank if in_place and i < spots[0] else 0)
-        for axis, i in zip(ranges, (i for i, entry in enumerate(static) if isinstance(entry, range)))
-    }
+    result_axes = _result_axes(static, max((array.ndim for array in arrays), default=0))
+    landing = {axis: result_axes.index(axis) - len(result_axes) for axis in ranges}
 
     # A slice that starts inside a block or skips values gets one scale per index.
     sizes = block_sizes(grid_of(q).blocks, q.ndim)
@@ -114,10 +134,9 @@ def _getitem(q: QTensor, arrays: tuple[Array, ...], *, static: tuple[Any, ...]) 
                 first = kept.start // sizes[axis]
                 kept = range(first, first + block_count(len(kept), sizes[axis]))
             per_axis[axis] = slice(None) if leaf.shape[axis] == 1 else _as_slice(kept)
-        return leaf[index_of(per_axis)]
+        return _take(leaf, per_axis, static, result_axes)
 
-    ndim = array_rank + sum(entry is None or isinstance(entry, range) for entry in static)
-    blocks = blocks_from_end({landing[axis]: sizes[axis] for axis in ranges}, ndim)
+    blocks = blocks_from_end({landing[axis]: sizes[axis] for axis in ranges}, len(result_axes))
     per_axis: dict[int, Any] = picks | {axis: _as_slice(kept) for axis, kept in ranges.items()}
     packing = packing_of(q)
     if packing is not None:
@@ -125,4 +144,4 @@ def _getitem(q: QTensor, arrays: tuple[Array, ...], *, static: tuple[Any, ...]) 
         untouched = packing.flattened is None and ranges.get(axis) == range(q.shape[axis])
         packing = Packing(landing[axis]) if untouched else None
         per_axis |= {axis: slice(None)} if untouched else {}
-    return moved(q, lambda x: x[index_of(per_axis)], grid.map(move_leaf, blocks=blocks), packing)
+    return moved(q, lambda x: _take(x, per_axis, static, result_axes), grid.map(move_leaf, blocks=blocks), packing)

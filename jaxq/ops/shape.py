@@ -2,19 +2,17 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
 
 from jaxq.core import checks
-from jaxq.core.combinator import Operand, Scale, as_operand, compiled, from_real, output_qparams, real
+from jaxq.core.combinator import compiled
 from jaxq.core.granularity import Shape, block_count, block_sizes, blocks_from_end
-from jaxq.core.grid import Grid, multiplier_dtype
+from jaxq.core.grid import Grid
 from jaxq.core.packing import Packing, choose_packing, pack_codes
-from jaxq.core.qparams import QParams
 from jaxq.core.qtensor import (
     QTensor,
     as_qtensor,
@@ -25,7 +23,7 @@ from jaxq.core.qtensor import (
     route_of,
     stored_codes,
 )
-from jaxq.core.qtype import QTypeLike
+from jaxq.ops.sharding import sharded_like
 
 
 def moved(q: QTensor, move: Callable[[Array], Array], grid: Grid, packing: Packing | None = None) -> QTensor:
@@ -33,10 +31,6 @@ def moved(q: QTensor, move: Callable[[Array], Array], grid: Grid, packing: Packi
     route = route_of(q)
     codes = codes_of(q) if packing is None else stored_codes(q)
     return assemble(move(codes), grid, None if route is None else move(route), packing)
-
-
-def _with_length(leaf: Array, axis: int, length: int) -> Array:
-    return jnp.broadcast_to(leaf, (*leaf.shape[:axis], length, *leaf.shape[axis + 1 :]))
 
 
 def transpose(q: QTensor, axes: Shape) -> QTensor:
@@ -148,64 +142,10 @@ def batched(q: QTensor, axis: int = 0) -> QTensor:
 def _batched(q: QTensor, *, axis: int) -> QTensor:
     # Blocks and packing are counted from the end, so those up to `axis` would shift once it is mapped away.
     grid = grid_of(q).spread(q.shape, tuple(range(axis + 1)))
-    grid = grid.map(lambda leaf: _with_length(leaf, axis, q.shape[axis]))
+    along = [n if i == axis else 1 for i, n in enumerate(q.shape)]
+    grid = grid.map(lambda leaf: sharded_like(jnp.broadcast_to(leaf, jnp.broadcast_shapes(leaf.shape, along)), q))
     if packing_of(q) is None or axis == q.ndim - 1:
         return moved(q, lambda x: x, grid)
     packing = choose_packing(q.shape, q.dtype, grid.blocks, first_axis=axis + 1)
     stored = stored_codes(q) if packing == packing_of(q) else pack_codes(codes_of(q), q.dtype, packing)
     return assemble(stored, grid, route_of(q), packing)
-
-
-def concatenate(
-    tensors: Sequence[Operand],
-    axis: int = 0,
-    out_scale: Scale | None = None,
-    out_zero_point: ArrayLike | None = None,
-    *,
-    out_dtype: QTypeLike | None = None,
-) -> QTensor:
-    """Join tensors along `axis`. With no output grid every part keeps its own, so nothing is rounded.
-
-    >>> a, b = jaxq.quantize(jnp.ones(1), 0.5), jaxq.quantize(jnp.ones(2), 0.25)
-    >>> jaxq.concatenate([a, b]).scale.tolist()
-    [0.5, 0.25, 0.25]
-    """
-    if not isinstance(tensors, list | tuple):
-        raise TypeError(f"tensors must be a list, got {type(tensors).__name__}. Write concatenate([a, b]).")
-    if not tensors:
-        raise ValueError("tensors is empty. Pass at least one.")
-    parts = tuple(as_operand(part, "tensors") for part in tensors)
-    shapes = [getattr(part, "shape", ()) for part in parts]
-    (axis,) = checks.as_axes(checks.as_int(axis, "axis"), len(shapes[0]))
-    if len({(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}) > 1:
-        raise ValueError(f"tensors have shapes {shapes}. Make them equal on every axis but {axis}.")
-    out = output_qparams(out_scale, out_zero_point, out_dtype, *parts)
-    if out is None and not all(isinstance(part, QTensor) and part.dtype == parts[0].dtype for part in parts):
-        found = ", ".join(str(part.dtype) for part in parts)
-        raise TypeError(f"tensors must be QTensors of one type to keep their grids, got {found}. Pass out_scale.")
-    return _concatenate(parts, out, axis=axis)
-
-
-@compiled
-def _concatenate(parts: tuple[Any, ...], out: QParams | None, *, axis: int) -> QTensor:
-    meaning = jnp.concatenate([real(part) for part in parts], axis)
-    if out is not None:
-        return from_real(meaning, out)
-    # Blocks survive on an axis where all parts agree on them and, along `axis`, none is cut short.
-    sizes = [block_sizes(grid_of(part).blocks, meaning.ndim) for part in parts]
-    lost = {i for i, options in enumerate(zip(*sizes)) if len(set(options)) > 1}
-    lost |= {axis} if any(part.shape[axis] % sizes[0][axis] for part in parts[:-1]) else set()
-    grids = [grid_of(part).spread(part.shape, tuple(lost)) for part in parts]
-    lengths = [block_count(part.shape[axis], 1 if axis in lost else sizes[0][axis]) for part in parts]
-
-    def join(leaves: list[Array]) -> Array:
-        common = jnp.broadcast_shapes(*((*x.shape[:axis], 1, *x.shape[axis + 1 :]) for x in leaves))
-        shapes = [(*common[:axis], length, *common[axis + 1 :]) for length in lengths]
-        return jnp.concatenate(list(map(jnp.broadcast_to, leaves, shapes)), axis)
-
-    grid = grids[0]._replace(scale=join([g.scale for g in grids]), zero_point=join([g.zero_point for g in grids]))
-    if bits := max(g.multiplier_bits for g in grids):
-        multipliers = [jnp.ones(g.scale.shape) if g.multiplier is None else g.multiplier for g in grids]
-        multiplier = join([m.astype(multiplier_dtype(bits)) for m in multipliers])
-        grid = grid._replace(multiplier=multiplier, multiplier_bits=bits)
-    return assemble(jnp.concatenate([codes_of(part) for part in parts], axis), grid, meaning)

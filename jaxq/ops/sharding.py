@@ -16,6 +16,11 @@ def _names(entry: Any) -> tuple[Any, ...]:
     return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
 
 
+def _leaf_spec(entries: Any, leaf: Array) -> PartitionSpec:
+    """A grid's leaf is split with the data, except where it is shared."""
+    return PartitionSpec(*(entry if n != 1 else None for entry, n in zip(entries, leaf.shape)))
+
+
 def partition_specs(q: QTensor, mesh: Mesh | AbstractMesh, spec: PartitionSpec) -> Any:
     """A `PartitionSpec` for each leaf of `q`, for `shard_map`. `spec` is the data's, and the scales follow.
 
@@ -40,7 +45,7 @@ def partition_specs(q: QTensor, mesh: Mesh | AbstractMesh, spec: PartitionSpec) 
                 f"Cannot split axis {axis} of a QTensor of shape {q.shape} ({grid.describe()}) into {shards} shards "
                 "of whole values, blocks and bytes. Shard another axis, use smaller blocks, or unpack it."
             )
-    leaves = [PartitionSpec(*(e if n != 1 else None for e, n in zip(entries, leaf.shape))) for leaf in grid.leaves]
+    leaves = [_leaf_spec(entries, leaf) for leaf in grid.leaves]
     data = PartitionSpec(*entries[:whole_axes])
     return unflatten_qtensor(q._static, (data, *leaves))
 
@@ -66,13 +71,21 @@ def shard(q: QTensor, mesh: Mesh, spec: PartitionSpec) -> QTensor:
     return unflatten_qtensor(q._static, (data, *map(place, q._leaves, specs._leaves)))
 
 
+def sharded_like(leaf: Array, q: QTensor) -> Array:
+    """On an explicit mesh, a leaf of a grid split as the codes of `q` are. Otherwise `leaf`."""
+    sharding = jax.typeof(stored_codes(q)).sharding
+    if not any(sharding.spec):
+        return leaf
+    return jax.sharding.reshard(leaf, sharding.update(spec=_leaf_spec(sharding.spec, leaf)))
+
+
 def with_result_axes(fn: Callable[..., Array], operands: Sequence[Any], sources: list[list[tuple[int, int]]]) -> Array:
     """`fn(*operands)`, leaving the layout inside to XLA if the mesh is explicit.
 
     `sources` lists, for each axis of the result, the (operand, axis) pairs whose sharding it takes.
     """
     shardings = [jax.typeof(stored_codes(x) if isinstance(x, QTensor) else x).sharding for x in operands]
-    meshes = [sharding.mesh for sharding in shardings if any(entry is not None for entry in sharding.spec)]
+    meshes = [sharding.mesh for sharding in shardings if any(sharding.spec)]
     if not meshes:
         return fn(*operands)
     entries: list[Any] = []

@@ -68,6 +68,22 @@ def test_products(spelling, kind, specs):
     assert_sums_close(found, "mk,kn->mn", x_values, blocked_values)
 
 
+def test_shape_ops_on_an_explicit_mesh():
+    (a, a_values), (b, b_values) = tensor(0, (4, 6), exact=True), tensor(1, (4, 6), axis=0, exact=True)
+    mesh, ids = make_mesh(AxisType.Explicit), np.array([3, 0])
+
+    def moved(a, b, ids):
+        results = jax.vmap(jaxq.relu)(jaxq.batched(a)), jaxq.concatenate([a, b], 1), b.T, b.reshape(4, 2, 3), b[:, 1]
+        return list(map(jaxq.dequantize, (*results, b[ids])))
+
+    with jax.set_mesh(mesh):
+        found = jax.jit(moved)(place(mesh, a, P("data")), place(mesh, b, P("data")), place(mesh, ids, P("model")))
+    joined = np.concatenate([a_values, b_values], 1)
+    expected = a_values.clip(0), joined, b_values.T, b_values.reshape(4, 2, 3), b_values[:, 1], b_values[ids]
+    for x, y in zip(found, expected, strict=True):
+        np.testing.assert_array_equal(x, y)
+
+
 def network_loss(params, images):
     def weights(name):
         return jaxq.pack(jaxq.quantize(params[name], dtype=qint4, axis=-1))

@@ -1,0 +1,78 @@
+"""Joining tensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxq.core import checks
+from jaxq.core.combinator import Operand, Scale, as_operand, compiled, from_real, output_qparams, real
+from jaxq.core.granularity import block_count, block_sizes
+from jaxq.core.qparams import QParams
+from jaxq.core.qtensor import (
+    QTensor,
+    assemble,
+    codes_of,
+    grid_of,
+)
+from jaxq.core.qtype import QTypeLike
+from jaxq.ops.sharding import sharded_like
+
+
+def concatenate(
+    tensors: Sequence[Operand],
+    axis: int = 0,
+    out_scale: Scale | None = None,
+    out_zero_point: ArrayLike | None = None,
+    *,
+    out_dtype: QTypeLike | None = None,
+) -> QTensor:
+    """Join tensors along `axis`. With no output grid every part keeps its own, so nothing is rounded.
+
+    >>> a, b = jaxq.quantize(jnp.ones(1), 0.5), jaxq.quantize(jnp.ones(2), 0.25)
+    >>> jaxq.concatenate([a, b]).scale.tolist()
+    [0.5, 0.25, 0.25]
+    """
+    if not isinstance(tensors, list | tuple):
+        raise TypeError(f"tensors must be a list, got {type(tensors).__name__}. Write concatenate([a, b]).")
+    if not tensors:
+        raise ValueError("tensors is empty. Pass at least one.")
+    parts = tuple(as_operand(part, "tensors") for part in tensors)
+    shapes = [getattr(part, "shape", ()) for part in parts]
+    (axis,) = checks.as_axes(checks.as_int(axis, "axis"), len(shapes[0]))
+    if len({(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}) > 1:
+        raise ValueError(f"tensors have shapes {shapes}. Make them equal on every axis but {axis}.")
+    out = output_qparams(out_scale, out_zero_point, out_dtype, *parts)
+    if out is None and not all(isinstance(part, QTensor) and part.dtype == parts[0].dtype for part in parts):
+        found = ", ".join(str(part.dtype) for part in parts)
+        raise TypeError(f"tensors must be QTensors of one type to keep their grids, got {found}. Pass out_scale.")
+    return _concatenate(parts, out, axis=axis)
+
+
+@compiled
+def _concatenate(parts: tuple[Any, ...], out: QParams | None, *, axis: int) -> QTensor:
+    meaning = jnp.concatenate([real(part) for part in parts], axis)
+    if out is not None:
+        return from_real(meaning, out)
+    if len({grid_of(part).multiplier_bits for part in parts}) > 1:
+        raise ValueError(
+            "tensors mix a blockwise expansion with another kind of grid, and one tensor cannot hold both. "
+            "Pass out_scale, or expand them first."
+        )
+    # Blocks survive on an axis where all parts agree on them and, along `axis`, none is cut short.
+    sizes = [block_sizes(grid_of(part).blocks, meaning.ndim) for part in parts]
+    lost = {i for i, options in enumerate(zip(*sizes)) if len(set(options)) > 1}
+    lost |= {axis} if any(part.shape[axis] % sizes[0][axis] for part in parts[:-1]) else set()
+    grids = [grid_of(part).spread(part.shape, tuple(lost)) for part in parts]
+    lengths = [block_count(part.shape[axis], 1 if axis in lost else sizes[0][axis]) for part in parts]
+
+    def join(leaves: list[Array]) -> Array:
+        common = jnp.broadcast_shapes(*((*x.shape[:axis], 1, *x.shape[axis + 1 :]) for x in leaves))
+        shapes = [(*common[:axis], length, *common[axis + 1 :]) for length in lengths]
+        return jnp.concatenate([sharded_like(x, parts[0]) for x in map(jnp.broadcast_to, leaves, shapes)], axis)
+
+    scale, zero_point, *multiplier = (join(list(leaves)) for leaves in zip(*(grid.leaves for grid in grids)))
+    grid = grids[0]._replace(scale=scale, zero_point=zero_point, multiplier=multiplier[0] if multiplier else None)
+    return assemble(jnp.concatenate([codes_of(part) for part in parts], axis), grid, meaning)
