@@ -1,5 +1,7 @@
 """Set-up shared by the tests and the docstring examples."""
 
+import os
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +10,7 @@ from hypothesis import settings
 
 import jaxq
 
+os.environ["MPLBACKEND"] = "agg"  # no windows
 jax.config.update("jax_num_cpu_devices", 4)
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=20, database=None)
 settings.register_profile("thorough", deadline=None, max_examples=200, database=None)

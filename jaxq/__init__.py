@@ -1,6 +1,6 @@
 """Quantized tensors for JAX: exact integer ops that train. The names in `__all__` are the public API."""
 
-from jaxq import aimet, qnn
+from jaxq import aimet, plot, qnn
 from jaxq.calibrate.choose import choose_qparams
 from jaxq.calibrate.noise import sqnr
 from jaxq.calibrate.observers import Observer
@@ -66,6 +66,7 @@ __all__ = [
     "mul",
     "pack",
     "partition_specs",
+    "plot",
     "prelu",
     "prepare",
     "qint2",

@@ -19,6 +19,15 @@ def is_tracer(value: Any) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
+def torch_cure(value: Any) -> str | None:
+    """How to hand over a PyTorch tensor, if this is one."""
+    if not type(value).__module__.startswith("torch"):
+        return None
+    if getattr(value, "is_quantized", False):
+        return "Convert it with jaxq.QTensor(t.int_repr().numpy(), t.q_scale(), t.q_zero_point())"
+    return "Convert it with .detach().numpy()"
+
+
 def as_array(value: Any, name: str, range_checked: bool = False) -> Any:
     """Real numbers as a JAX or NumPy array. Host values stay on the host, where a check is free.
 
@@ -27,9 +36,9 @@ def as_array(value: Any, name: str, range_checked: bool = False) -> Any:
     if not isinstance(value, jax.Array | np.ndarray):
         if not isinstance(value, int | float | complex | list | tuple | range | np.generic):
             kind = type(value)
-            cure = "Pass a JAX or NumPy array"
-            if kind.__module__.startswith("torch"):
-                cure = "Convert it with .detach().numpy()"
+            cure = torch_cure(value) or "Pass a JAX or NumPy array"
+            if kind is QType:
+                cure = "Pass a type by keyword, as dtype= or out_dtype="
             elif kind.__name__ == "QTensor":
                 cure = "Use jaxq.dequantize(q) for its values, or jaxq.requantize(q, scale) for a new grid"
             raise TypeError(f"{name} must be an array or a number, got {kind.__name__}. {cure}.")
@@ -72,6 +81,8 @@ def readable(value: Any, wait: bool) -> np.ndarray | None:
 def as_scale(scale: Any, name: str, wait: bool) -> Any:
     if type(scale) is float and MIN_SCALE <= scale <= MAX_SCALE:
         return np.float32(scale)
+    if isinstance(scale, bool):  # where PyTorch has `inplace`
+        raise TypeError(f"{name} must be a number, got {scale}. There is no inplace argument: leave it out.")
     scale = as_array(scale, name, range_checked=True)
     if (values := readable(scale, wait)) is not None:
         values = values.astype(np.float64)

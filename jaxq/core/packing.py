@@ -69,3 +69,15 @@ def unpack_codes(packed: Array, dtype: QType, packing: Packing) -> Array:
     if packing.flattened is None:
         return codes
     return codes[..., : math.prod(packing.flattened)].reshape(packed.shape[:-1] + packing.flattened)
+
+
+def unpack_at(packed: np.ndarray, dtype: QType, packing: Packing, index: tuple[np.ndarray, ...]) -> np.ndarray:
+    """`unpack_codes(...)[index]` on the host, with an array of indices for every axis."""
+    at, count = list(index), codes_per_byte(dtype)
+    if (tail := packing.flattened) is not None:
+        first = len(at) - len(tail)
+        at[first:] = [np.asarray(sum(i * math.prod(tail[n + 1 :]) for n, i in enumerate(at[first:])))]
+    at[packing.axis], place = np.divmod(at[packing.axis], count)
+    width = 8 // count
+    on_top = (packed[tuple(at)].astype(np.int64) << (8 - width * (place + 1))).astype(storage_dtype(dtype))
+    return on_top >> (8 - width)

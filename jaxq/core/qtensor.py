@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from jaxq.core import checks, granularity
 from jaxq.core.granularity import Axis, Blocks, BlockSize, Shape
 from jaxq.core.grid import Grid
-from jaxq.core.packing import Packing, unpack_codes, unpacked_shape
+from jaxq.core.packing import Packing, unpack_at, unpack_codes, unpacked_shape
 from jaxq.core.qparams import QParams, as_qparams, fit_at_once, from_grid, summarize
 from jaxq.core.qtype import QType, QTypeLike, as_qtype, storage_dtype
 from jaxq.core.rounding import saturate
@@ -27,7 +27,14 @@ class QTensorStatic(NamedTuple):
     packing: Packing | None = None
 
 
-class QTensor:
+class _NamesTheCure(type):
+    """`jnp.sin(q)` fails in JAX, whose message prints only the class. A `__jax_array__` would break `x + q`."""
+
+    def __repr__(cls) -> str:
+        return "<class 'jaxq.QTensor' (jaxq.dequantize(q) makes it an array)>"
+
+
+class QTensor(metaclass=_NamesTheCure):
     """An immutable pytree of integer codes and their grid: `real = (int_repr - zero_point) * scale`.
 
     This wraps codes that you already have; `quantize` makes them from floats. `scale` may be a `QParams`,
@@ -134,20 +141,18 @@ class QTensor:
         return (self[i] for i in range(len(self)))
 
     def __repr__(self) -> str:
-        stored = stored_codes(self)
         try:
             head = f"{self.dtype}{list(self.shape)}, {grid_of(self).describe()}"
         except (AttributeError, TypeError, ValueError):  # JAX fills leaves with placeholders
-            return f"QTensor({self.dtype}, leaves={(stored, *self._leaves)})"
+            return f"QTensor({self.dtype}, leaves={(stored_codes(self), *self._leaves)})"
         head += ", packed" if self._static.packing else ""
         head += f", scale={summarize(self._leaves[0])}, zero_point={summarize(self._leaves[1])}"
-        if not isinstance(stored, jax.Array | np.ndarray) or checks.is_tracer(stored):
+        # Of a long axis NumPy prints the ends, so read only those and one code between them.
+        edge, whole = 3 if self.ndim < 3 else 2, self.size <= 64
+        ends = [np.arange(n) if whole or n <= 2 * edge else np.r_[: edge + 1, n - edge : n] for n in self.shape]
+        if (codes := read_codes(self, np.ix_(*ends))) is None:
             return f"QTensor({head})"
-        with jax.ensure_compile_time_eval():
-            codes = checks.readable(codes_of(self), wait=True) if stored.dtype.kind in "iu" else None
-        if codes is None:
-            return f"QTensor({head})"
-        lines = np.array2string(codes, threshold=64, edgeitems=3 if self.ndim < 3 else 2).splitlines()
+        lines = np.array2string(codes, threshold=64 if whole else 0, edgeitems=edge).splitlines()
         shown = lines if len(lines) <= 16 else [*lines[:15], " ..."]
         return f"QTensor({head}, int_repr=\n" + "\n".join(shown) + ")"
 
@@ -230,6 +235,15 @@ def codes_of(q: QTensor) -> Array:
     return stored_codes(q) if packing is None else unpack_codes(stored_codes(q), q.dtype, packing)
 
 
+def read_codes(q: QTensor, index: tuple[np.ndarray, ...]) -> np.ndarray | None:
+    """The codes at `index`, on the host and without unpacking the others. None if there are none to read."""
+    stored, packing = stored_codes(q), packing_of(q)
+    held = checks.readable(stored, wait=True) if isinstance(stored, jax.Array | np.ndarray) else None
+    if held is None or held.dtype.kind not in "iu":
+        return None
+    return np.asarray(held[index] if packing is None else unpack_at(held, q.dtype, packing, index))
+
+
 def grid_of(q: QTensor) -> Grid:
     dtype, blocks, multiplier_bits, _ = q._static
     for leaf in q._leaves:
@@ -244,10 +258,8 @@ def grid_of(q: QTensor) -> Grid:
 
 def as_qtensor(q: Any, name: str = "q") -> QTensor:
     if not isinstance(q, QTensor):
-        raise TypeError(
-            f"{name} must be a QTensor, got {type(q).__name__}. Make one with jaxq.quantize(x, scale), "
-            "or use jax.numpy and jax.nn on floats."
-        )
+        cure = checks.torch_cure(q) or "Make one with jaxq.quantize(x, scale), or use jax.numpy and jax.nn on floats"
+        raise TypeError(f"{name} must be a QTensor, got {type(q).__name__}. {cure}.")
     return q
 
 

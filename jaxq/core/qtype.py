@@ -49,10 +49,14 @@ class QType:
 
 QTypeLike: TypeAlias = QType | DTypeLike
 
-qint2, quint2 = QType(2), QType(2, signed=False)
-qint4, quint4 = QType(4), QType(4, signed=False)
-qint8, quint8 = QType(8), QType(8, signed=False)
-qint16, quint16 = QType(16), QType(16, signed=False)
+qint2 = QType(2)
+quint2 = QType(2, signed=False)
+qint4 = QType(4)
+quint4 = QType(4, signed=False)
+qint8 = QType(8)
+quint8 = QType(8, signed=False)
+qint16 = QType(16)
+quint16 = QType(16, signed=False)
 qint32 = QType(32)
 
 

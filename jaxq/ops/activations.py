@@ -21,8 +21,10 @@ from jaxq.core.combinator import (
 from jaxq.core.qparams import QParams
 from jaxq.core.qtensor import QTensor, as_qtensor, assemble, codes_of, grid_of
 from jaxq.core.qtype import storage_dtype
+from jaxq.ops.hints import explained
 
 
+@explained
 def relu(q: QTensor) -> QTensor:
     """`max(int_repr, zero_point)`, on the integers.
 
@@ -32,11 +34,13 @@ def relu(q: QTensor) -> QTensor:
     return _relu(as_qtensor(q))
 
 
+@explained
 def relu6(q: QTensor) -> QTensor:
     """`hardtanh(q, 0, 6)`."""
     return _hardtanh(as_qtensor(q), 0.0, 6.0)
 
 
+@explained
 def hardtanh(q: QTensor, min_val: ArrayLike = -1.0, max_val: ArrayLike = 1.0) -> QTensor:
     """Clip the codes to those of `min_val` and `max_val`.
 
@@ -50,6 +54,7 @@ def hardtanh(q: QTensor, min_val: ArrayLike = -1.0, max_val: ArrayLike = 1.0) ->
     return _hardtanh(as_qtensor(q), low, high)
 
 
+@explained
 def leaky_relu(
     q: QTensor,
     negative_slope: ArrayLike = 0.01,
@@ -65,6 +70,7 @@ def leaky_relu(
     return _prelu(q, checks.as_factor(negative_slope, "negative_slope"), out, axis=None)
 
 
+@explained
 def prelu(
     q: QTensor,
     weight: Operand,

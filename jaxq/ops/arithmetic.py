@@ -24,8 +24,10 @@ from jaxq.core.qparams import QParams, fit
 from jaxq.core.qtensor import QTensor
 from jaxq.core.qtype import QTypeLike
 from jaxq.core.rounding import divide, settle, settle_finite
+from jaxq.ops.hints import explained
 
 
+@explained
 def add(
     a: Operand,
     b: Operand,
@@ -48,6 +50,7 @@ def add(
     return _add(*_arguments(a, b, out_scale, out_zero_point, out_dtype), _as_alpha(alpha))
 
 
+@explained
 def add_relu(
     a: Operand,
     b: Operand,
@@ -61,6 +64,7 @@ def add_relu(
     return _add(*_arguments(a, b, out_scale, out_zero_point, out_dtype), _as_alpha(alpha), relu=True)
 
 
+@explained
 def sub(
     a: Operand,
     b: Operand,
@@ -74,6 +78,7 @@ def sub(
     return _add(*_arguments(a, b, out_scale, out_zero_point, out_dtype), _as_alpha(alpha), subtract=True)
 
 
+@explained
 def mul(
     a: Operand,
     b: Operand,

@@ -4,7 +4,7 @@ from typing import Any
 
 from jaxq.core import checks
 from jaxq.core.qtensor import QTensor
-from jaxq.ops import arithmetic, contraction, indexing, shape
+from jaxq.ops import arithmetic, card, contraction, hints, indexing, shape
 
 
 def _unwrapped(args: tuple[Any, ...], name: str) -> tuple[int, ...]:
@@ -18,6 +18,12 @@ def reshape(self: QTensor, *new_shape: Any) -> QTensor:
 
 def transpose(self: QTensor, *axes: Any) -> QTensor:
     """The axes in the given order, or reversed, as in NumPy."""
+    # PyTorch's swap of two axes would pass for NumPy's order, and leave a matrix as it is.
+    if len(axes) == 2 and (self.ndim != 2 or checks.as_axes(axes, 2, "axes") == (0, 1)):
+        raise ValueError(
+            f"transpose{axes} does not swap two axes: it takes all {self.ndim} in their new order, as in NumPy. "
+            "Write q.T, or that order as one tuple."
+        )
     reverse = not axes or axes[0] is None
     return shape.transpose(self, tuple(range(self.ndim))[::-1] if reverse else _unwrapped(axes, "axes"))
 
@@ -26,6 +32,8 @@ _METHODS = {
     "reshape": reshape,
     "transpose": transpose,
     "T": property(transpose, doc="The axes reversed."),
+    "_repr_html_": card.card,
+    "__getattr__": hints.missing_attribute,
     "__getitem__": indexing.getitem,
     "__add__": lambda q, other: arithmetic.add(q, other),
     "__radd__": lambda q, other: arithmetic.add(other, q),
@@ -36,5 +44,5 @@ _METHODS = {
     "__matmul__": lambda q, other: contraction.matmul(q, other),
     "__rmatmul__": lambda q, other: contraction.matmul(other, q),
 }
-for _name, _method in _METHODS.items():
+for _name, _method in (_METHODS | hints.REFUSED_OPERATORS).items():
     setattr(QTensor, _name, _method)

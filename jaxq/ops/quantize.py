@@ -12,10 +12,12 @@ from jaxq.core.combinator import Scale, compiled, from_real, output_qparams, rea
 from jaxq.core.granularity import Axis, BlockSize, as_granularity
 from jaxq.core.qparams import QParams, as_qparams
 from jaxq.core.qtensor import QTensor, as_qtensor
-from jaxq.core.qtype import QTypeLike, qint8
+from jaxq.core.qtype import QType, QTypeLike, qint8
 from jaxq.core.rounding import widen
+from jaxq.ops.hints import explained
 
 
+@explained
 def quantize(
     x: ArrayLike,
     scale: Scale | None = None,
@@ -35,6 +37,7 @@ def quantize(
     return _quantize(*_arguments(x, scale, zero_point, dtype, axis, block_size))
 
 
+@explained
 def fake_quantize(
     x: ArrayLike,
     scale: Scale | None = None,
@@ -52,6 +55,7 @@ def fake_quantize(
     return _fake_quantize(*_arguments(x, scale, zero_point, dtype, axis, block_size))
 
 
+@explained
 def quantize_per_tensor(x: ArrayLike, scale: Scale, zero_point: ArrayLike, dtype: QTypeLike = qint8) -> QTensor:
     """`quantize` with one scale, in PyTorch's argument order."""
     if not isinstance(scale, QParams) and (found := checks.as_array(scale, "scale")).size != 1:
@@ -59,10 +63,13 @@ def quantize_per_tensor(x: ArrayLike, scale: Scale, zero_point: ArrayLike, dtype
     return quantize(x, scale, zero_point, dtype)
 
 
+@explained
 def quantize_per_channel(
     x: ArrayLike, scales: ArrayLike, zero_points: ArrayLike, axis: int, dtype: QTypeLike = qint8
 ) -> QTensor:
     """`quantize` with one scale per index along `axis`, in PyTorch's argument order."""
+    if isinstance(axis, QType):
+        raise TypeError(f"axis must be an int, got {axis}. Pass the channels' axis ahead of dtype.")
     return quantize(x, scales, zero_points, dtype, axis=checks.as_int(axis, "axis"))
 
 

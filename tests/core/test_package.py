@@ -8,7 +8,7 @@ from pathlib import Path
 import jaxq
 
 PACKAGE = Path(jaxq.__file__).parent
-LAYERS = ["core", "kernels", "calibrate", "ops", "formats", "model"]
+LAYERS = ["core", "kernels", "calibrate", "ops", "formats", "model", "plot"]
 
 
 def imports(path):
@@ -19,8 +19,9 @@ def imports(path):
 
 
 def test_each_layer_imports_only_from_those_before_it():
+    assert {path.stem for path in PACKAGE.glob("[a-z]*")} - {"py", "aimet", "qnn"} == set(LAYERS)
     for rank, layer in enumerate(LAYERS):
-        for path in (PACKAGE / layer).rglob("*.py"):
+        for path in [*PACKAGE.glob(f"{layer}/**/*.py"), *PACKAGE.glob(f"{layer}.py")]:
             used = {name.partition(".")[2].partition(".")[0] for name in imports(path) if name.split(".")[0] == "jaxq"}
             assert used <= set(LAYERS[: rank + 1]), path
 
@@ -34,6 +35,8 @@ def test_importing_touches_no_device_and_loads_no_extra():
 import sys, jax
 jax.config.update("jax_platforms", "none-such")  # so that any use of a device raises
 import jaxq
-assert not {"matplotlib", "optax", "sklearn", "torch", "onnx", "flax"} & set(sys.modules)
+jaxq.plot.staircase
+extras = "IPython equinox flax huggingface_hub matplotlib onnx optax sklearn tokenizers torch".split()
+assert not set(extras) & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True, cwd=PACKAGE.parent)

@@ -1,0 +1,71 @@
+"""How a QTensor looks in a notebook."""
+
+import html
+
+import jax
+import numpy as np
+
+from jaxq.core import checks
+from jaxq.core.qparams import summarize
+from jaxq.core.qtensor import QTensor, grid_of, packing_of, read_codes
+from jaxq.core.qtype import QType
+
+_SAMPLE = 2**18
+_MOST_BARS, _WIDTH, _HEIGHT = 64, 256, 64
+# Text takes the page's own colour, and these read on white and on black.
+_BLUE, _GREY = "#4c8fd6", "rgba(128,128,128,0.5)"
+
+
+def card(q: QTensor) -> str | None:
+    """The tensor's facts and a histogram of its codes. None, which asks for `repr`, if its leaves are placeholders."""
+    try:
+        grid, size, nbytes = grid_of(q), q.size, q.nbytes
+    except (AttributeError, TypeError, ValueError):
+        return None
+    facts = {
+        "granularity": grid.describe(),
+        "scale": _summary(grid.scale),
+        "zero point": _summary(grid.zero_point),
+        "bytes": f"{nbytes:,}" + (f", {nbytes / (4 * size):.1%} of float32" if size else ""),
+    }
+    picture = ""
+    if (codes := _some_codes(q)) is not None:
+        low, high = (np.mean(codes == bound) for bound in (q.dtype.qmin, q.dtype.qmax))
+        facts["on the bounds"] = f"{low:.2%} lowest, {high:.2%} highest"
+        picture = _histogram(codes, q.dtype, "codes" if codes.size == size else f"sample of {codes.size:,} codes")
+    title = f"QTensor {q.dtype}{list(q.shape)}" + (", packed" if packing_of(q) else "")
+    rows = "".join(
+        f'<span style="opacity:0.7">{name}</span><span>{html.escape(fact)}</span>' for name, fact in facts.items()
+    )
+    return (
+        '<div style="display:inline-flex;flex-wrap:wrap;align-items:flex-end;gap:8px 24px;padding:8px 12px;'
+        f'border:1px solid {_GREY};border-radius:6px;font:13px/1.4 system-ui,sans-serif">'
+        f'<div><b>{html.escape(title)}</b><div style="display:grid;grid-template-columns:auto 1fr;gap:0 12px">{rows}'
+        f"</div></div>{picture}</div>"
+    )
+
+
+def _summary(leaf: object) -> str:
+    concrete = isinstance(leaf, jax.Array | np.ndarray) and not checks.is_tracer(leaf)
+    return summarize(leaf).replace("..", " to ") if concrete else "not computed yet"
+
+
+def _some_codes(q: QTensor) -> np.ndarray | None:
+    """All of a small tensor's codes, or a random sample, since a stride could keep hitting one channel."""
+    chosen = np.arange(q.size) if q.size <= _SAMPLE else np.random.default_rng(0).integers(q.size, size=_SAMPLE)
+    return read_codes(q, np.unravel_index(chosen, q.shape) if q.shape else ()) if q.size else None
+
+
+def _histogram(codes: np.ndarray, dtype: QType, caption: str) -> str:
+    """Made of plain boxes, because notebooks strip SVG from outputs that they do not trust."""
+    bars = min(2**dtype.bits, _MOST_BARS)
+    counts, _ = np.histogram(codes, bars, (dtype.qmax + 0.5 - 2**dtype.bits, dtype.qmax + 0.5))
+    boxes = "".join(
+        f'<div style="width:{_WIDTH // bars}px;height:{height:.0f}px;background:{_BLUE}"></div>'
+        for height in np.ceil(counts / counts.max() * _HEIGHT)
+    )
+    return (
+        f'<div><div style="display:flex;align-items:flex-end;border-bottom:1px solid {_GREY}">{boxes}</div>'
+        '<div style="display:flex;justify-content:space-between;gap:8px;font-size:11px;opacity:0.7">'
+        f"<span>{dtype.qmin}</span><span>{caption}</span><span>{dtype.qmax}</span></div></div>"
+    )

@@ -1,0 +1,100 @@
+"""The cures for what someone used to PyTorch will try. Nothing here makes a wrong call work."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, NoReturn, ParamSpec, TypeVar
+
+from jaxq.core.qtensor import QTensor
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _by_name(cures: dict[str, str]) -> dict[str, str]:
+    return {name: cure for names, cure in cures.items() for name in names.split()}
+
+
+_ATTRIBUTES = _by_name(
+    {
+        "q_scale q_per_channel_scales": "Use q.scale",
+        "q_zero_point q_per_channel_zero_points": "Use q.zero_point",
+        "qscheme q_per_channel_axis": "Use q.scale.shape, which is 1 on the axes that share a scale",
+        "dequantize float half numpy item tolist sum max min": "Use jaxq.dequantize(q), which is an array",
+        "to astype": "Use jaxq.dequantize(q, dtype), jaxq.requantize(q, scale, out_dtype=dtype) or jax.device_put(q)",
+        "cpu cuda": "Use jax.device_put(q, device)",
+        "view flatten": "Use q.reshape(shape)",
+        "squeeze unsqueeze": "Index it, as in q[0] or q[None]",
+        "permute t": "Use q.transpose(axes) or q.T",
+        "dim": "Use q.ndim",
+        "numel": "Use q.size",
+        "clone contiguous": "It is immutable and has no strides, so use q itself",
+        "detach": "Use jax.lax.stop_gradient(q)",
+        "backward grad requires_grad requires_grad_": "Use jax.grad on a function of the floats that made it",
+        "add add_ sub sub_ mul mul_ matmul mean relu relu_": "Ops are functions with a new result, as in jaxq.{op}(q)",
+        "clamp clamp_": "Use jaxq.hardtanh(q, low, high)",
+    }
+)
+_RENAMED_KEYWORDS = {
+    "dim": "axis",
+    "keepdim": "keepdims",
+    "scale": "out_scale",
+    "zero_point": "out_zero_point",
+    "dtype": "out_dtype",
+    "kernel_size": "window",
+    "stride": "strides",
+    "dilation": "rhs_dilation",
+}
+_KEYWORDS = _by_name(
+    {
+        "inplace out": "Arrays are immutable: use the result, and jax.jit(op, donate_argnums=0) to reuse a buffer",
+        "ceil_mode": "Pad the high side, as in padding=[(0, 1), (0, 1)]",
+        "quant_min quant_max reduce_range": "The type sets the range, as in dtype=jaxq.QType(7)",
+    }
+)
+
+
+def explained(op: Callable[P, T]) -> Callable[P, T]:
+    """`op`, which answers arguments that it does not take with those that it does."""
+
+    @functools.wraps(op)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            return op(*args, **kwargs)
+        except TypeError as error:
+            if error.__traceback__ is None or error.__traceback__.tb_next is not None:  # raised inside the op
+                raise
+            names = inspect.signature(op).parameters
+            wrong = [name for name in kwargs if name not in names]
+            cures = [f"Write {ours}=" for ours in map(_RENAMED_KEYWORDS.get, wrong) if ours in names]
+            cures += [_KEYWORDS[name] for name in wrong if name in _KEYWORDS]
+            taken = ", ".join(f"{name}=" if p.kind is p.KEYWORD_ONLY else name for name, p in names.items())
+            raise TypeError(". ".join([str(error), *cures, f"It takes {op.__name__}({taken})."])) from None
+
+    return call
+
+
+def missing_attribute(q: QTensor, name: str) -> Any:
+    if name in _ATTRIBUTES:
+        raise AttributeError(f"A QTensor has no attribute {name!r}. {_ATTRIBUTES[name].format(op=name.strip('_'))}.")
+    return object.__getattribute__(q, name)  # Python's own error
+
+
+def _refusal(message: str) -> Callable[..., NoReturn]:
+    def refuse(*args: Any) -> NoReturn:
+        raise TypeError(message)
+
+    return refuse
+
+
+REFUSED_OPERATORS = {
+    f"__{name}__": _refusal(message)
+    for name, message in _by_name(
+        {
+            "truediv": "A QTensor has no `/`. Use q * (1 / x), or jaxq.dequantize(q) / x.",
+            "neg": "A QTensor has no unary `-`. Use -1 * q, or jaxq.mul(q, -1, out_scale) for a QTensor.",
+            "rtruediv pow abs lt le gt ge": "A QTensor is never dequantized silently. Use jaxq.dequantize(q).",
+            "setitem": "A QTensor is immutable. Use jaxq.quantize(jaxq.dequantize(q).at[i].set(value), q.qparams).",
+        }
+    ).items()
+}
