@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench docs notebooks run-notebooks
 
 demo: $(VENV)/has-examples
 	$(BIN)/python examples/digits.py
@@ -19,6 +19,15 @@ lint: $(VENV)/has-lint
 
 bench: $(VENV)/has-benchmarks
 	$(BIN)/python -m benchmarks $(ARGS)
+
+docs: $(VENV)/has-docs
+	$(BIN)/mkdocs build
+
+notebooks: $(VENV)/has-lab
+	$(BIN)/jupyter lab notebooks/1_tour.ipynb --notebook-dir . $(ARGS)
+
+run-notebooks: $(VENV)/has-notebooks
+	$(BIN)/python notebooks/run.py $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("jaxq needs Python 3.11 or newer: set PYTHON.")'

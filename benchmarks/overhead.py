@@ -1,5 +1,8 @@
-"""The cost of calling and of tracing an op."""
+"""The cost of importing jaxq, and of calling and tracing an op."""
 
+import statistics
+import subprocess
+import sys
 from typing import Any
 
 import jax
@@ -34,6 +37,13 @@ def hundred(call: Any) -> Any:
     return lambda: [call() for _ in range(100)][-1]
 
 
+def import_seconds() -> list[float]:
+    """The median times of `import jax` and then of `import jaxq`, each turn in a new interpreter."""
+    script = "from time import perf_counter as t; a = t(); import jax; b = t(); import jaxq; print(b - a, t() - b)"
+    turns = [subprocess.check_output([sys.executable, "-c", script]).split() for _ in range(9)]
+    return [statistics.median(map(float, column)) for column in zip(*turns)]
+
+
 def run() -> None:
     x, scales = jnp.linspace(-1, 1, 64), [jnp.float32(0.1)] * LAYERS
     a, b = jaxq.quantize(x, 0.01), jaxq.quantize(x, 0.02)
@@ -53,3 +63,5 @@ def run() -> None:
     ]:
         times = race({"jaxq": ours, "peer": peer})
         print_row(name, f"{times['jaxq'] * 1e3:.2f}", peer_name, f"{times['jaxq'] / times['peer']:.2f}")
+    peer_time, our_time = import_seconds()
+    print_row("`import jaxq`, after JAX", f"{our_time * 1e3:.2f}", "`import jax`", f"{our_time / peer_time:.2f}")

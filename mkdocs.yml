@@ -1,0 +1,23 @@
+site_name: jaxq
+strict: true
+use_directory_urls: false # so that site/index.html opens without a server
+theme: { name: readthedocs, highlightjs: false }
+hooks: [docs/hooks.py]
+validation: { anchors: warn, unrecognized_links: warn }
+markdown_extensions: [pymdownx.highlight, pymdownx.superfences]
+plugins:
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            docstring_options: { warn_missing_types: false }
+            extensions: ["docs/hooks.py:FencedExamples"]
+            filters: ["!^_"]
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_if_no_docstring: true
+            show_root_heading: true
+            show_root_members_full_path: true
+            show_labels: false
+            show_source: false
