@@ -40,7 +40,8 @@ def hundred(call: Any) -> Any:
 def import_seconds() -> list[float]:
     """The median times of `import jax` and then of `import jaxq`, each turn in a new interpreter."""
     script = "from time import perf_counter as t; a = t(); import jax; b = t(); import jaxq; print(b - a, t() - b)"
-    turns = [subprocess.check_output([sys.executable, "-c", script]).split() for _ in range(9)]
+    # -E lets the first turn cache bytecode, as an install does, even under PYTHONDONTWRITEBYTECODE.
+    turns = [subprocess.check_output([sys.executable, "-Ec", script]).split() for _ in range(9)]
     return [statistics.median(map(float, column)) for column in zip(*turns)]
 
 

@@ -9,6 +9,12 @@ import nbformat
 
 FOLDER = Path(__file__).parent
 
+
+def is_progress(output):
+    """Progress bars and download logs are widgets, or go to stderr."""
+    return output.get("name") == "stderr" or "application/vnd.jupyter.widget-view+json" in output.get("data", {})
+
+
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("notebooks", nargs="*", type=Path, default=sorted(FOLDER.glob("*.ipynb")))
 parser.add_argument("--write", action="store_true", help="keep the new outputs, to commit them")
@@ -22,6 +28,6 @@ for path in options.notebooks:
     if options.write:
         notebook.metadata = {"kernelspec": notebook.metadata.kernelspec, "language_info": {"name": "python"}}
         for cell in notebook.cells:
-            if cell.cell_type == "code":  # progress bars and download logs go to stderr
-                cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
+            if cell.cell_type == "code":
+                cell.outputs = [output for output in cell.outputs if not is_progress(output)]
         nbformat.write(notebook, path)
