@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.sharding import reshard
 
 from jaxq.calibrate.gptq import gptq
 from jaxq.core.combinator import compiled
@@ -20,7 +21,7 @@ from jaxq.model.interpret import States, bind, run
 from jaxq.model.progress import progress
 from jaxq.model.sites import Site
 from jaxq.model.trees import Split
-from jaxq.model.views import Move
+from jaxq.model.views import Move, replicated
 from jaxq.ops.quantize import fake_quantize
 
 _HESSIAN_BYTES_PER_PASS = 2**30
@@ -87,7 +88,7 @@ def _passes(matrices: list[_Matrix]) -> list[list[_Matrix]]:
 def _accumulate(params: Split, call: Split, hessians: States, *, blueprint: Blueprint) -> States:
     def visit(site: Site, weight: Array, x: Array, layer: Any, hessian: Any) -> tuple[Array, Any]:
         if hessian is not None:
-            inputs = site.input_matrices(jnp.where(jnp.isfinite(x), widen(x), 0))
+            inputs = site.input_matrices(replicated(jnp.where(jnp.isfinite(x), widen(x), 0)))
             hessian += jnp.einsum("gkt,gjt->gkj", inputs, inputs, precision="highest")
         return bind(site.eqn, site.operands(weight, x))[0], hessian
 
@@ -109,6 +110,8 @@ def _places(site: Site, shape: tuple[int, ...]) -> Array:
 
 @compiled
 def _round(floats: Array, entry: grids.Entry, hessian: Array, places: Array, *, weight: grids.Weight) -> Array:
+    sharding = jax.typeof(floats).sharding
+    floats, entry = jax.tree.map(replicated, (floats, entry))
     grid = fit(grids.weight_qparams(entry, weight), weight.shape).spread(weight.shape)
     leaves = widen(floats).reshape(weight.shape), grid.scale, grid.zero_point.astype(jnp.float32)
     flat = [jnp.broadcast_to(leaf, weight.shape).reshape(-1) for leaf in leaves]
@@ -119,7 +122,8 @@ def _round(floats: Array, entry: grids.Entry, hessian: Array, places: Array, *, 
 
     places, hessian = (x.reshape(-1, *x.shape[-2:]) for x in (places, hessian))
     rounded = lax.map(one, (places, hessian))
-    return floats.reshape(-1).at[places].set(rounded.astype(floats.dtype)).reshape(floats.shape)
+    floats = floats.reshape(-1).at[places].set(rounded.astype(floats.dtype)).reshape(floats.shape)
+    return reshard(floats, sharding) if sharding.mesh.explicit_axes else floats
 
 
 @compiled

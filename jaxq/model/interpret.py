@@ -1,22 +1,23 @@
 """Running a traced model with something else in the place of each site."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, Literal, jaxpr_as_fun
-from jax.sharding import NamedSharding
+from jax.sharding import Mesh, NamedSharding
 
 from jaxq.core.qtensor import QTensor
 from jaxq.core.route import routes_travel
 from jaxq.model.sites import Site
 from jaxq.model.trace import Body, Step, opened, scan_counts
-from jaxq.model.views import moves_of, shape_of
+from jaxq.model.views import Move, moves_of, shape_of, typed_as
 from jaxq.ops.quantize import dequantize
 from jaxq.ops.shape import batched
+from jaxq.ops.sharding import shard
 
 # (site, weight, activation, which of its stacked layers, its state) -> (result, new state)
 Visit: TypeAlias = Callable[[Site, Any, Array, tuple[Array, ...], Any], tuple[Array, Any]]
@@ -38,15 +39,13 @@ def run(body: Body, inputs: Sequence[Any], visit: Visit, states: States | None =
 
 def bind(eqn: JaxprEqn, inputs: Sequence[Any]) -> list[Any]:
     """The equation as it stands, with any custom derivative that it has."""
-    floats = map(_as_array, inputs, eqn.invars)
-    with eqn.ctx.manager:
-        results = eqn.primitive.bind(*floats, **eqn.primitive.get_bind_params(eqn.params))
+    results = eqn.primitive.bind(*map(_as_array, inputs, eqn.invars), **eqn.primitive.get_bind_params(eqn.params))
     return list(results) if eqn.primitive.multiple_results else [results]
 
 
 def _as_array(value: Any, var: Any) -> Any:
     if isinstance(value, QTensor):
-        return dequantize(value, var.aval.dtype).reshape(shape_of(var))
+        return typed_as(var, dequantize(value))
     return value.floats if isinstance(value, Both) else value
 
 
@@ -58,17 +57,27 @@ def _view(eqn: JaxprEqn, inputs: Sequence[Any]) -> list[Any]:
         return bind(eqn, inputs)
     if eqn.primitive.name == "stop_gradient":
         return [lax.stop_gradient(q)]
-    results = []
-    for moves in moves_of(eqn) or ():
-        moved = q
-        try:
-            for move in moves:
-                dynamic = move.kind == "dynamic_slice"
-                moved = _dynamic_slice(moved.reshape(move.before), rest, move.after) if dynamic else move.apply(moved)
-        except ValueError:  # a second use whose reshape the scales cannot follow gets the same values as floats
-            return bind(eqn, inputs)
-        results.append(moved)
-    return results
+    try:
+        return [_moved(_placed(eqn, q), moves, rest) for moves in moves_of(eqn) or ()]
+    except ValueError:  # where the scales cannot follow, the same values go on as floats
+        return bind(eqn, inputs)
+
+
+def _placed(eqn: JaxprEqn, q: QTensor) -> QTensor:
+    name = eqn.primitive.name
+    place = eqn.params.get({"reshard": "dst_sharding", "sharding_constraint": "sharding"}.get(name, ""))
+    if not isinstance(place, NamedSharding):
+        return q
+    if name == "reshard" and not place.mesh.explicit_axes:
+        raise ValueError("Only an array can move to a mesh of another kind.")
+    return shard(q, cast(Mesh, place.mesh), place.spec)
+
+
+def _moved(q: QTensor, moves: Sequence[Move], starts: Sequence[Any]) -> QTensor:
+    for move in moves:
+        dynamic = move.kind == "dynamic_slice"
+        q = _dynamic_slice(q.reshape(move.before), starts, move.after) if dynamic else move.apply(q)
+    return q
 
 
 def _dynamic_slice(q: QTensor, starts: Sequence[Any], sizes: Sequence[int]) -> QTensor:
@@ -87,6 +96,7 @@ def _gather(eqn: JaxprEqn, inputs: Sequence[Any]) -> list[Any]:
     if not (
         isinstance(table, QTensor)
         and table.shape == shape
+        and not out.sharding.mesh.explicit_axes  # there only the equation itself knows where its rows go
         and numbers.start_index_map == (0,)
         and tuple(eqn.params["slice_sizes"]) == (1, *shape[1:])
         and numbers.offset_dims == tuple(range(indices.ndim - 1, out.ndim))
@@ -122,7 +132,8 @@ class _Interpreter(NamedTuple):
             return [var.val if isinstance(var, Literal) else values[var] for var in variables]
 
         for step in body.steps:
-            results, states = self.step(step, read(step.eqn.invars), states)
+            with step.eqn.ctx.manager:
+                results, states = self.step(step, read(step.eqn.invars), states)
             values.update(zip(step.eqn.outvars, results, strict=True))
         return read(jaxpr.outvars), states
 

@@ -21,6 +21,7 @@ from jaxq.model.recipe import Spec
 from jaxq.model.report import Report, Row
 from jaxq.model.sites import Site
 from jaxq.model.trees import Split
+from jaxq.model.views import replicated
 from jaxq.ops.quantize import quantize
 
 _NO_SITE = -1
@@ -70,9 +71,10 @@ def _describe(spec: Spec | None, default: str) -> str:
     return f"{spec.dtype} per {spec.granularity or default}{blocks}{', dynamic' * spec.dynamic}"
 
 
+@compiled
 def _joined(outputs: list[Array]) -> Array:
     """A model's float outputs as one vector. Masks made of the lowest float would drown the rest."""
-    floats = [widen(x).ravel() for x in outputs if jnp.issubdtype(x.dtype, jnp.floating)]
+    floats = [widen(replicated(x)).ravel() for x in outputs if jnp.issubdtype(x.dtype, jnp.floating)]
     joined = jnp.concatenate([jnp.zeros(0, jnp.float32), *floats])
     return jnp.where(joined < -(2.0**127), -np.inf, joined)
 

@@ -11,7 +11,7 @@ from jax.extend.core import JaxprEqn
 from jaxq.core.granularity import Shape
 from jaxq.core.qtensor import QTensor
 from jaxq.model.recipe import Spec
-from jaxq.model.views import SHARED, Groups, View, dtype_of, shape_of
+from jaxq.model.views import SHARED, Groups, View, dtype_of, shape_of, typed_as
 from jaxq.ops.contraction import dot_general
 from jaxq.ops.conv import conv
 
@@ -76,13 +76,13 @@ class Site:
 
     def product(self, weight: Any, x: Any) -> Array:
         """What the equation computes, for operands that may be quantized."""
-        params, dtype = self.eqn.params, dtype_of(self.eqn.outvars[0])
+        params, out = self.eqn.params, self.eqn.outvars[0]
         if not isinstance(x, QTensor):  # the result takes this type, so it must be no narrower than the one asked for
             x = jnp.asarray(x)
-            x = x if x.dtype == dtype else x.astype(jnp.float32)
+            x = x if x.dtype == dtype_of(out) else x.astype(jnp.float32)
         if self.eqn.primitive.name == "dot_general":
-            return dot_general(*self.operands(weight, x), params["dimension_numbers"]).astype(dtype)
-        return conv(
+            return typed_as(out, dot_general(*self.operands(weight, x), params["dimension_numbers"]))
+        result = conv(
             x,
             weight,
             strides=params["window_strides"],
@@ -91,7 +91,8 @@ class Site:
             rhs_dilation=params["rhs_dilation"],
             groups=params["feature_group_count"],
             dimension_numbers=params["dimension_numbers"],
-        ).astype(dtype)
+        )
+        return typed_as(out, result)
 
     def weight_matrices(self, weight: Array) -> Array:
         """The weight as [G, K, N]: G independent products with K inputs and N outputs."""

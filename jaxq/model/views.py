@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.extend.core import JaxprEqn
 
 from jaxq.core.granularity import Granularity, Shape, block_sizes
@@ -58,6 +59,18 @@ def shape_of(var: Any) -> Shape:
 
 def dtype_of(var: Any) -> Any:
     return var.aval.dtype
+
+
+def typed_as(var: Any, x: Array) -> Array:
+    """`x` with the shape and dtype of `var` and, on an explicit mesh, its sharding."""
+    x, sharding = x.astype(dtype_of(var)).reshape(shape_of(var)), var.aval.sharding
+    return jax.sharding.reshard(x, sharding) if sharding.mesh.explicit_axes else x
+
+
+def replicated(x: Array) -> Array:
+    """On an explicit mesh JAX would ask how to shard each step of a computation that is done once."""
+    mesh = jax.typeof(x).sharding.mesh
+    return jax.sharding.reshard(x, jax.NamedSharding(mesh, jax.P())) if mesh.explicit_axes else x
 
 
 def moves_of(eqn: JaxprEqn) -> list[tuple[Move, ...]] | None:

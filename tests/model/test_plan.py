@@ -154,6 +154,20 @@ def test_sharded_batches(axis_type):
     np.testing.assert_allclose(plan.apply(MLP, plan.calibrate(MLP, [(sharded,)]), sharded), expected, atol=1e-5)
 
 
+def test_weights_sharded_on_an_explicit_mesh():
+    def fn(w, x):
+        hidden = x @ jax.sharding.reshard(w, jax.P())
+        return jnp.dot(jax.sharding.reshard(hidden, jax.P(None, "x")), w.T, out_sharding=jax.P())
+
+    w = normal(0, 12, 2 * jax.device_count())
+    with jax.set_mesh(jax.make_mesh((jax.device_count(),), ("x",), axis_types=(AxisType.Explicit,))):
+        sharded = jax.device_put(w, jax.P(None, "x"))
+        plan, qstate = calibrated(fn, sharded, X, recipe=Recipe(INT4, None))
+        found = shipped(plan, sharded, qstate, X)
+        assert jax.typeof(plan.gptq(sharded, qstate, [(X,)])) == jax.typeof(sharded)
+    np.testing.assert_allclose(found, X @ minmax(w, 0, 7) @ minmax(w, 0, 7).T, atol=1e-4)
+
+
 def test_rules_and_equal_plans():
     recipe = Recipe(rules=[("out", None), ("*", Recipe(INT4, None))])
     plan, qstate = calibrated(mlp, MLP, X, recipe=recipe)
