@@ -1,5 +1,6 @@
 """Running a traced model with something else in the place of each site."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias, cast
 
@@ -45,7 +46,9 @@ def bind(eqn: JaxprEqn, inputs: Sequence[Any]) -> list[Any]:
 
 def _as_array(value: Any, var: Any) -> Any:
     if isinstance(value, QTensor):
-        return typed_as(var, dequantize(value))
+        mesh = var.aval.sharding.mesh  # the equation's own may be the one that the value is about to move to
+        with jax.sharding.use_abstract_mesh(mesh) if mesh.explicit_axes else contextlib.nullcontext():
+            return typed_as(var, dequantize(value))
     return value.floats if isinstance(value, Both) else value
 
 

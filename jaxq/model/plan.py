@@ -8,6 +8,7 @@ import jax
 from jax import Array
 
 from jaxq.core.combinator import compiled
+from jaxq.core.qtensor import QTensor, stored_codes
 from jaxq.core.route import routes_travel
 from jaxq.model import calibration, compensation, grids, measure
 from jaxq.model.blueprint import Blueprint, calls, draw_up
@@ -144,6 +145,15 @@ def _quantized(blueprint: Blueprint, like: Split, qmodel: Any, call: Split) -> S
     return Split(outputs, program.output)
 
 
+def _as_given(stored: Any, aval: jax.ShapeDtypeStruct) -> Any:
+    """What the model is traced with in place of a converted parameter."""
+    if not isinstance(stored, QTensor):
+        return stored
+    codes = jax.typeof(stored_codes(stored))
+    keeps_sharding = codes.sharding.mesh.explicit_axes and codes.ndim == aval.ndim
+    return aval.update(sharding=codes.sharding) if keeps_sharding else aval
+
+
 @compiled
 def _apply(params: Split, qstate: Any, call: Split, *, blueprint: Blueprint) -> Split:
     return _quantized(blueprint, params, _convert(blueprint, params, qstate), call)
@@ -151,6 +161,5 @@ def _apply(params: Split, qstate: Any, call: Split, *, blueprint: Blueprint) -> 
 
 @compiled
 def _infer(qmodel: Any, call: Split, *, blueprint: Blueprint) -> Split:
-    pairs = zip(blueprint.paths, blueprint.avals)
-    like = [aval if path in blueprint.weights else qmodel["params"][path] for path, aval in pairs]
+    like = [_as_given(qmodel["params"][path], aval) for path, aval in zip(blueprint.paths, blueprint.avals)]
     return _quantized(blueprint, Split(like, blueprint.structure), qmodel, call)

@@ -156,7 +156,7 @@ def test_sharded_batches(axis_type):
 
 def test_weights_sharded_on_an_explicit_mesh():
     def fn(w, x):
-        hidden = x @ jax.sharding.reshard(w, jax.P())
+        hidden = x @ jax.sharding.reshard(w, jax.P()) + w.at[jnp.arange(5)].get(out_sharding=jax.P())
         return jnp.dot(jax.sharding.reshard(hidden, jax.P(None, "x")), w.T, out_sharding=jax.P())
 
     w = normal(0, 12, 2 * jax.device_count())
@@ -165,7 +165,7 @@ def test_weights_sharded_on_an_explicit_mesh():
         plan, qstate = calibrated(fn, sharded, X, recipe=Recipe(INT4, None))
         found = shipped(plan, sharded, qstate, X)
         assert jax.typeof(plan.gptq(sharded, qstate, [(X,)])) == jax.typeof(sharded)
-    np.testing.assert_allclose(found, X @ minmax(w, 0, 7) @ minmax(w, 0, 7).T, atol=1e-4)
+    np.testing.assert_allclose(found, (X @ minmax(w, 0, 7) + minmax(w, 0, 7)[:5]) @ minmax(w, 0, 7).T, atol=1e-4)
 
 
 def test_rules_and_equal_plans():
