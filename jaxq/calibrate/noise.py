@@ -38,4 +38,4 @@ def _sqnr(x: Any, q: Any) -> Array:
 
 def decibels(signal: Array, noise: Array) -> Array:
     """The ratio of two sums of squares."""
-    return jnp.where(noise == 0, jnp.inf, 10 * jnp.log10(signal / noise))
+    return jnp.where(noise == 0, jnp.inf, 10 * jnp.log10(jnp.divide(signal, noise)))

@@ -52,7 +52,19 @@ class Blueprint:
         paths = self.paths if found.structure == self.structure else found.structure.paths()
         expected = {path: aval.shape for path, aval in zip(self.paths, self.avals)}
         _check_shapes("params", dict(zip(paths, map(np.shape, found.arrays))), expected, "Prepare a plan for them")
+        if paths != self.paths:
+            raise ValueError("params has its arrays in another order than at prepare. Prepare a plan for them.")
         return found
+
+    def check_as_prepared(self, params: Split) -> None:
+        """A converted model is traced with the example's static leaves, and with its weights' float types."""
+        triples = zip(self.paths, params.arrays, self.avals)
+        recast = any(path in self.weights and jax.typeof(x).dtype != aval.dtype for path, x, aval in triples)
+        if recast or params.structure != self.structure:
+            raise ValueError(
+                "params differ from those given to prepare in a weight's float type or in a setting such as an "
+                "inference flag, which infer would not see. Prepare a plan with these params: qstate fits it too."
+            )
 
     def check_qstate(self, qstate: Any) -> None:
         cure = "Pass what this plan's calibrate returned"

@@ -87,11 +87,7 @@ class Plan:
         """
         self._blueprint.check_qstate(qstate)
         found = self._blueprint.split_params(params)
-        if found.structure != self._blueprint.structure:
-            raise ValueError(
-                "params differ from those given to prepare in something other than their arrays, such as an "
-                "inference flag, which infer would not see. Prepare a plan with these params: qstate fits it too."
-            )
+        self._blueprint.check_as_prepared(found)
         return _convert(self._blueprint, found, qstate)
 
     def infer(self, qmodel: Any, /, *args: Any, **kwargs: Any) -> Any:

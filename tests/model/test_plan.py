@@ -193,6 +193,7 @@ def test_misuse_of_a_plan():
         (TypeError, "qstate must be", lambda: plan.apply(MLP, X)),
         (ValueError, "qstate does not fit.*out", lambda: plan.apply(MLP, other_state, X)),
         (ValueError, "params does not fit.*hidden", lambda: plan.apply(MLP | {"hidden": W.T}, qstate, X)),
+        (ValueError, "float type", lambda: plan.convert(jax.tree.map(np.float16, MLP), qstate)),
         (TypeError, "qmodel must be", lambda: plan.infer(MLP, X)),
         (ValueError, "qmodel does not fit.*qint4", lambda: plan.infer(other.convert(MLP, other_state), X)),
         (ValueError, "nothing to quantize", lambda: jaxq.prepare(lambda _, x: x @ W, MLP, X)),
