@@ -49,6 +49,12 @@ CURES = {
     "jaxq.fake_quantize(x, 0.5, 0, quant_min=0, quant_max=127)": "jaxq.QType(7)",
     "jaxq.matmul(q, q)": "b.T",
     "jaxq.conv(image, kernel)": "('NCHW', 'OIHW', 'NCHW')",
+    "jaxq.conv(image, kernel, stride=2, dilation=2)": "Write strides=. Write rhs_dilation=",
+    "jaxq.max_pool(image, kernel_size=2, stride=2)": "Write window=. Write strides=",
+    "jaxq.avg_pool(image, 2, ceil_mode=True)": "Pad the high side",
+    "jaxq.mean(q, dim=1, keepdim=True)": "Write axis=. Write keepdims=",
+    "jaxq.concatenate([q, q], dim=1)": "Write axis=",
+    "jaxq.matmul(q, q.T, out=q)": "donate_argnums",
     "jaxq.save({'q': q}, 'model.pt')": "The path comes first",
 }
 TORCH_CURES = {

@@ -18,9 +18,11 @@ from jaxq.core.qtensor import (
     grid_of,
 )
 from jaxq.core.qtype import QTypeLike
+from jaxq.ops.hints import explained
 from jaxq.ops.sharding import sharded_like
 
 
+@explained
 def concatenate(
     tensors: Sequence[Operand],
     axis: int = 0,

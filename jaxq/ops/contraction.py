@@ -12,12 +12,14 @@ from jaxq.core.qtensor import QTensor
 from jaxq.core.qtype import QTypeLike
 from jaxq.core.route import stand_in
 from jaxq.ops.epilogue import Activation, Epilogue, as_epilogue, as_factor_operand, as_float
+from jaxq.ops.hints import explained
 from jaxq.ops.product import Dimensions, contract, free_axes
 from jaxq.ops.shape import untransposed
 from jaxq.ops.sharding import with_result_axes
 from jaxq.ops.subscripts import Labels, parse
 
 
+@explained
 def matmul(
     a: Operand,
     b: Operand,

@@ -15,6 +15,7 @@ from jaxq.core.route import stand_in
 from jaxq.kernels.windows import Window
 from jaxq.ops.conv_product import convolve
 from jaxq.ops.epilogue import Activation, Epilogue, as_epilogue, as_factor_operand, as_float
+from jaxq.ops.hints import explained
 from jaxq.ops.product import expanded
 from jaxq.ops.sharding import with_result_axes
 from jaxq.ops.window import Padding, Sizes, as_window
@@ -22,6 +23,7 @@ from jaxq.ops.window import Padding, Sizes, as_window
 _FEW_PIXELS = 64  # above this, dequantizing the kernel is small beside the work
 
 
+@explained
 def conv(
     x: Operand,
     kernel: Operand,

@@ -18,9 +18,11 @@ from jaxq.core.qtensor import QTensor, as_qtensor, assemble, codes_of, grid_of
 from jaxq.core.qtype import QTypeLike
 from jaxq.core.rounding import divide, settle
 from jaxq.kernels.windows import Window
+from jaxq.ops.hints import explained
 from jaxq.ops.window import Padding, Sizes, as_window
 
 
+@explained
 def max_pool(q: QTensor, window: Sizes, strides: Sizes | None = None, padding: Padding = "VALID") -> QTensor:
     """The highest code in each window.
 
@@ -35,6 +37,7 @@ def max_pool(q: QTensor, window: Sizes, strides: Sizes | None = None, padding: P
     return _max_pool(q, window=_as_pool_window(as_qtensor(q).shape, window, strides, padding))
 
 
+@explained
 def avg_pool(
     q: QTensor,
     window: Sizes,
@@ -57,6 +60,7 @@ def avg_pool(
     return _avg_pool(q, out, window=pool, count_include_pad=bool(count_include_pad))
 
 
+@explained
 def mean(
     q: QTensor,
     axis: Axis = None,
