@@ -20,9 +20,7 @@ CURES = {
     "q.view(3, 2)": "q.reshape",
     "q.permute(1, 0)": "q.transpose",
     "q.unsqueeze(0)": "q[None]",
-    "q.transpose(0, 1)": "q.T",  # NumPy would hand the matrix back unchanged
-    "q.transpose(-2, -1)": "q.T",
-    "image.transpose(1, 2)": "all 4 in their new order",
+    "image.transpose(1, 2)": "all 4 axes in their new order",
     "q.to('cuda')": "jax.device_put",
     "q.relu_()": "jaxq.relu(q)",
     "q.backward()": "jax.grad",

@@ -37,7 +37,11 @@ def as_array(value: Any, name: str, range_checked: bool = False) -> Any:
         if not isinstance(value, int | float | complex | list | tuple | range | np.generic):
             kind = type(value)
             cure = torch_cure(value) or "Pass a JAX or NumPy array"
-            if kind is QType:
+            if callable(getattr(value, "qparams", None)):
+                cure = "An encoding gives a grid with its qparams(shape, ...) method"
+            elif kind.__name__ == "QParams":
+                cure = "A QParams has no values: pass a tensor made with it, jaxq.quantize(x, qparams)"
+            elif kind is QType:
                 cure = "Pass a type by keyword, as dtype= or out_dtype="
             elif kind.__name__ == "QTensor":
                 cure = "Use jaxq.dequantize(q) for its values, or jaxq.requantize(q, scale) for a new grid"

@@ -67,7 +67,7 @@ def straight_through(value: Array, meaning: Array) -> Array:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _stand_in(meaning: Callable[..., Array], value: Array, *args: Array) -> Array:
+def _stand_in(meaning: Callable[..., Array], value: Array, *args: Any) -> Array:
     return value
 
 
@@ -77,7 +77,7 @@ _stand_in.defvjp(
 )
 
 
-def stand_in(value: Array, meaning: Callable[..., Array], *args: Array) -> Array:
+def stand_in(value: Array, meaning: Callable[..., Array], *args: Any) -> Array:
     """`straight_through(value, meaning(*args))`, for a costly meaning: only a backward pass holds it."""
     return _stand_in(meaning, lax.stop_gradient(value), *args)
 

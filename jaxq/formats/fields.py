@@ -51,7 +51,7 @@ def as_floats(values: Any, name: str) -> np.ndarray:
         return np.asarray(values, np.float64)
     array = np.array(values, dtype=object)  # any other type would take "1", True and None for numbers
     flat = array.ravel()
-    if bad := {kind for kind in set(map(type, flat)) if kind is bool or not issubclass(kind, numbers.Real)}:
+    if bad := {kind for kind in set(map(type, flat)) if kind is bool or not issubclass(kind, numbers.Real | jax.Array)}:
         found = next(value for value in flat if type(value) in bad)
         raise ValueError(f"{name} must hold numbers, in rows of equal length, got {brief.repr(found)}.")
     try:

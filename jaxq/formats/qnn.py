@@ -298,6 +298,8 @@ def from_encoding(int_repr: ArrayLike, encoding: Encoding) -> QTensor | Array:
     codes = checks.as_array(int_repr, "int_repr", range_checked=True)
     if isinstance(encoding, Undefined):
         return codes
+    if isinstance(int_repr, list | tuple):
+        raise TypeError("int_repr must be an array, whose type gives the sign. Write np.array(codes, np.int8).")
     qparams = encoding.qparams(codes.shape, as_qtype(codes.dtype, "int_repr's type, which gives the sign,"))
     bits, spare = qparams.dtype.bits, jnp.iinfo(codes.dtype).bits - qparams.dtype.bits
     values = checks.readable(codes, wait=True) if isinstance(encoding, BlockwiseExpansion) else None

@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
 from jaxq.kernels import integer, weight_only
+from jaxq.kernels.devices import may_be_split
 from jaxq.kernels.matrix import Matrix
 
 _SHORTEST_INTEGER_BLOCK = 16
@@ -47,7 +48,7 @@ def in_cached_batches(fn: Callable[[Array], Array], x: Array, scratch_bytes: int
     """
     fitting = [n for n in range(1, min(len(x), _CACHE // scratch_bytes) + 1) if len(x) % n == 0]
     size = max(fitting, default=1)
-    if size == len(x) or size * scratch_bytes < _CACHE // 16:
+    if size == len(x) or size * scratch_bytes < _CACHE // 16 or may_be_split(x):
         return fn(x)
 
     def looped(x: Array) -> Array:

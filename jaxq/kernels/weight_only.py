@@ -9,6 +9,7 @@ from jax import Array, lax
 from jaxq.core.granularity import block_count, split_axis, spread
 from jaxq.core.packing import field
 from jaxq.core.rounding import widen
+from jaxq.kernels.devices import may_be_split
 from jaxq.kernels.matrix import Matrix, stacked_dot
 
 _SMALL = 2**16  # weights so few that converting them is free
@@ -69,7 +70,7 @@ def _converted(x: Array, w: Matrix) -> Array:
 
 def _tiled(x: Array, w: Matrix) -> Array:
     size = max(4, min(_TILE // w.depth, w.rows // 4) // 4 * 4)  # whole bytes
-    if size >= w.rows:
+    if size >= w.rows or may_be_split(w.codes):
         return _converted(x, w)
 
     def tile(start: Array) -> Array:

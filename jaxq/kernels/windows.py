@@ -46,5 +46,6 @@ def depthwise_sum(x: Array, zero_point: Array, kernel: Array, window: Window) ->
     # One array, which XLA computes before the loop and not again for every pixel.
     table = jnp.concatenate([kernel, kernel.sum(0, jnp.int32, keepdims=True)])
     x, table = lax.optimization_barrier((padded(x, zero_point, window), table))
+    table = jnp.expand_dims(table, range(1, x.ndim))
     terms = (tap.astype(jnp.int32) * weights for tap, weights in zip(taps(x, window), table))
     return sum(terms, -zero_point * table[-1]).astype(jnp.float32)

@@ -10,8 +10,7 @@ from jaxq.core import checks
 from jaxq.core.combinator import Operand, Scale, compiled, real
 from jaxq.core.qtensor import QTensor
 from jaxq.core.qtype import QTypeLike
-from jaxq.core.route import stand_in
-from jaxq.ops.epilogue import Activation, Epilogue, as_epilogue, as_factor_operand, as_float
+from jaxq.ops.epilogue import Activation, Epilogue, as_epilogue, as_factor_operand, as_float, with_gradient_of
 from jaxq.ops.hints import explained
 from jaxq.ops.product import Dimensions, contract, free_axes
 from jaxq.ops.shape import untransposed
@@ -122,7 +121,7 @@ def _product(a: Any, b: Any, dimensions: Dimensions) -> Array:
         if not (isinstance(a, QTensor) or isinstance(b, QTensor)):
             return lax.dot_general(real(a), real(b), dimensions, lax.Precision.HIGHEST)
         value = contract(*lax.stop_gradient((as_float(a), as_float(b))), dimensions)
-        return stand_in(value, lambda a, b: lax.dot_general(a, b, dimensions), real(a), real(b))
+        return with_gradient_of(lambda a, b: lax.dot_general(a, b, dimensions), value, a, b)
 
     (a_contracted, b_contracted), (a_batch, b_batch) = dimensions
     sources = [[(0, i), (1, j)] for i, j in zip(a_batch, b_batch)]

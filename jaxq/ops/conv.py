@@ -11,10 +11,9 @@ from jaxq.core import checks
 from jaxq.core.combinator import Operand, Scale, compiled, real
 from jaxq.core.qtensor import QTensor, grid_of
 from jaxq.core.qtype import QTypeLike
-from jaxq.core.route import stand_in
 from jaxq.kernels.windows import Window
 from jaxq.ops.conv_product import convolve
-from jaxq.ops.epilogue import Activation, Epilogue, as_epilogue, as_factor_operand, as_float
+from jaxq.ops.epilogue import Activation, Epilogue, as_epilogue, as_factor_operand, as_float, with_gradient_of
 from jaxq.ops.hints import explained
 from jaxq.ops.product import expanded
 from jaxq.ops.sharding import with_result_axes
@@ -87,14 +86,18 @@ def _conv(x: Any, kernel: Any, epilogue: Epilogue, *, window: Window, layout: An
         outputs = jax.eval_shape(in_float, *floats).size
         if not (isinstance(kernel, QTensor) and x.size and outputs):
             return in_float(*floats, lax.Precision.HIGHEST)
+        image = x
         # With a grid per pixel, no two terms of a sum share a scale.
         if not isinstance(x, QTensor) or any(grid_of(expanded(x)).counts[axis] != 1 for axis in space):
             if outputs > _FEW_PIXELS * kernel.shape[features]:
-                return in_float(*floats, lax.Precision.HIGHEST)
-            x = floats[0] if isinstance(x, QTensor) else as_float(x)
-        x, kernel = lax.stop_gradient((x, kernel))
-        value = convolve(x.transpose(batch, *space, channels), kernel.transpose(*size, depth, features), window, groups)
-        return stand_in(jnp.moveaxis(value, range(x.ndim), (out_batch, *out_space, out_features)), in_float, *floats)
+                return with_gradient_of(
+                    in_float, in_float(*lax.stop_gradient(floats), lax.Precision.HIGHEST), x, kernel
+                )
+            image = floats[0] if isinstance(x, QTensor) else as_float(x)
+        operands = image.transpose(batch, *space, channels), kernel.transpose(*size, depth, features)
+        value = convolve(*lax.stop_gradient(operands), window, groups)
+        value = jnp.moveaxis(value, range(x.ndim), (out_batch, *out_space, out_features))
+        return with_gradient_of(in_float, value, x, kernel)
 
     sources: list[list[tuple[int, int]]] = [[] for _ in range(x.ndim)]
     sources[out_batch], sources[out_features] = [(0, batch)], [(1, features)]

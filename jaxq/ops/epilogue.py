@@ -10,7 +10,9 @@ from jax import Array
 from jaxq.core import checks
 from jaxq.core.combinator import as_operand, finish, output_qparams, real
 from jaxq.core.qparams import QParams
-from jaxq.core.qtensor import QTensor
+from jaxq.core.qtensor import QTensor, route_of
+from jaxq.core.rounding import settle
+from jaxq.core.route import stand_in
 
 Activation: TypeAlias = Callable[[Array], Array]
 
@@ -32,7 +34,7 @@ class Epilogue(NamedTuple):
                     f"bias of shape {found} does not fit a result of shape {total.shape}. "
                     "Pass one value per output channel."
                 )
-            total = total + bias
+            total = settle(total + jnp.expand_dims(bias, range(total.ndim - bias.ndim)))
         if self.activation is not None:
             total = real(self.activation(total))
         return finish(total, self.out)
@@ -47,12 +49,18 @@ def as_factor_operand(value: Any, name: str) -> Any:
 
 def as_epilogue(a: Any, b: Any, scale: Any, zero_point: Any, dtype: Any, bias: Any, activation: Any) -> Epilogue:
     if activation is not None:
-        if not callable(activation):
+        if not callable(activation) or str(getattr(activation, "__module__", "")).startswith("jaxq."):
             raise TypeError(f"activation must be a float function such as jax.nn.relu, got {activation!r}.")
         if any(map(callable, jax.tree.leaves(activation))):
             activation = jax.tree_util.Partial(activation)
     bias = None if bias is None else as_operand(bias, "bias")
     return Epilogue(bias, activation, output_qparams(scale, zero_point, dtype, a, b))
+
+
+def with_gradient_of(meaning: Callable[[Array, Array], Array], value: Array, a: Any, b: Any) -> Array:
+    """`value`, with the gradient of `meaning` on the real operands. A frozen one waits for it as codes."""
+    kept = (x if isinstance(x, QTensor) and route_of(x) is None else real(x) for x in (a, b))
+    return stand_in(value, lambda *kept: meaning(*(real(x) if isinstance(x, QTensor) else x for x in kept)), *kept)
 
 
 def as_float(x: Any) -> Any:

@@ -18,12 +18,6 @@ def reshape(self: QTensor, *new_shape: Any) -> QTensor:
 
 def transpose(self: QTensor, *axes: Any) -> QTensor:
     """The axes in the given order, or reversed, as in NumPy."""
-    # PyTorch's swap of two axes would pass for NumPy's order, and leave a matrix as it is.
-    if len(axes) == 2 and (self.ndim != 2 or checks.as_axes(axes, 2, "axes") == (0, 1)):
-        raise ValueError(
-            f"transpose{axes} does not swap two axes: it takes all {self.ndim} in their new order, as in NumPy. "
-            "Write q.T, or that order as one tuple."
-        )
     reverse = not axes or axes[0] is None
     return shape.transpose(self, tuple(range(self.ndim))[::-1] if reverse else _unwrapped(axes, "axes"))
 

@@ -89,6 +89,12 @@ def _as_pool_window(shape: Shape, size: Any, strides: Any, padding: Any) -> Wind
         )
     after = int(count < len(shape))
     before = len(shape) - count - after
+    if not after:  # one number is meant for the pooled axes, not for the batch and the channels
+        pooled = [n > 1 for n in checks.as_ints(size, "window")]
+        if strides is not None and len(steps := checks.as_ints(strides, "strides")) == 1 < count:
+            strides = [steps[0] if is_pooled else 1 for is_pooled in pooled]
+        if isinstance(padding, int | np.integer):
+            padding = [padding * is_pooled for is_pooled in pooled]
     window = as_window(shape[before:][:count], size, size if strides is None else strides, padding)
     if any(not 0 <= pad < n for pair, n in zip(window.padding, window.size) for pad in pair):
         raise ValueError(f"padding {padding} must be smaller than window {size}, and not negative. Pad less.")

@@ -36,7 +36,9 @@ def moved(q: QTensor, move: Callable[[Array], Array], grid: Grid, packing: Packi
 def transpose(q: QTensor, axes: Shape) -> QTensor:
     order = checks.as_axes(axes, q.ndim, "axes")
     if len(order) != q.ndim:
-        raise ValueError(f"axes must list all {q.ndim} axes in their new order, got {axes}, as in NumPy.")
+        raise ValueError(
+            f"axes must list all {q.ndim} axes in their new order, got {axes}, as in NumPy, not two to swap."
+        )
     result = _transpose(q, order=order)
     if checks.is_tracer(stored_codes(result)):
         result._transpose_of = q, order

@@ -85,7 +85,7 @@ def with_result_axes(fn: Callable[..., Array], operands: Sequence[Any], sources:
     `sources` lists, for each axis of the result, the (operand, axis) pairs whose sharding it takes.
     """
     shardings = [jax.typeof(stored_codes(x) if isinstance(x, QTensor) else x).sharding for x in operands]
-    meshes = [sharding.mesh for sharding in shardings if any(sharding.spec)]
+    meshes = [sharding.mesh for sharding in shardings if sharding.mesh.explicit_axes]
     if not meshes:
         return fn(*operands)
     entries: list[Any] = []

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
 from jax import lax
 
 from jaxq.core import checks
@@ -29,6 +30,7 @@ def as_window(
     gaps, dilation = _as_sizes(lhs_dilation, count, "lhs_dilation"), _as_sizes(rhs_dilation, count, "rhs_dilation")
     pairs: Sequence[Any] = []
     if not isinstance(padding, str):
+        padding = padding.tolist() if isinstance(padding, np.ndarray) else padding
         entries = padding if isinstance(padding, tuple | list) else [padding] * count
         pairs = [checks.as_ints(p if isinstance(p, tuple | list) else (p, p), "padding") for p in entries]
     elif padding.upper() in ("SAME", "SAME_LOWER", "VALID"):

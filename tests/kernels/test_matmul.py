@@ -196,6 +196,22 @@ def test_gradients_pass_frozen_weights(transform):
     np.testing.assert_allclose(gradient[1], values.sum(1), atol=1e-4)
 
 
+def test_frozen_weights_wait_for_the_backward_pass_as_codes():
+    layers = jaxq.batched(tensor(0, (32, 256, 256), qint4, axis=(0, 2), packed=True)[0])
+
+    def loss(x, layers):
+        return jax.lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, layers)[0].sum()
+
+    compiled = jax.jit(jax.grad(loss)).lower(jnp.ones((4, 256)), layers).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 2 * layers.size
+
+
+def test_a_constant_bias_does_not_join_the_activation():
+    a, b = tensor(0, (64, 32))[0], tensor(1, (32, 64))[0]
+    found = jax.jit(lambda a: jaxq.matmul(a, b, bias=0.37, activation=lambda y: y + 3))(a)
+    np.testing.assert_array_equal(found, np.asarray(a @ b) + np.float32(0.37) + np.float32(3))
+
+
 def test_an_activation_may_hold_learned_arrays():
     a, values = tensor(0, (4, 4))
     for make in (lambda slope: lambda y: y * slope, lambda slope: jax.tree_util.Partial(jnp.multiply, slope)):
@@ -255,7 +271,7 @@ def test_accelerators_get_aligned_signed_byte_dots(platform):
         (lambda q: jaxq.QTensor(np.ones((2, 2), np.int32), 1.0) @ q, TypeError, "2 to 16 bits"),
         (lambda q: jaxq.matmul(q, q.T, bias=np.ones(3)), ValueError, "bias of shape"),
         (lambda q: jaxq.matmul(q, q.T, activation="relu"), TypeError, "jax.nn.relu"),
-        (lambda q: jaxq.matmul(q, q.T, 1.0, activation=jaxq.relu), TypeError, "jax.nn"),
+        (lambda q: jaxq.matmul(q, q.T, 1.0, activation=jaxq.relu), TypeError, "activation must"),
         (lambda q: jaxq.einsum("ij,jk,kl", q, q), ValueError, "two terms"),
         (lambda q: jaxq.einsum("ij,jk", q, q), ValueError, "3 meets 2"),
         (lambda q: jaxq.dot_general(q, q, ((1,), (1,))), TypeError, "as in lax"),

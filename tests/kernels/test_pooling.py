@@ -100,3 +100,10 @@ def test_gathering_rows_leaves_the_table_quantized():
 def test_bad_input(call, message):
     with pytest.raises(ValueError, match=message):
         call(tensor(0, (1, 4, 2), axis=1)[0])
+
+
+def test_one_stride_and_padding_leave_the_batch_and_channels_alone():
+    q, values = tensor(0, (4, 6, 7, 4), exact=True)
+    pooled = jaxq.max_pool(q.transpose(0, 3, 1, 2), (1, 1, 3, 3), 2, 1)
+    expected = windows(values, -np.inf).max((-2, -1)).transpose(0, 3, 1, 2)
+    np.testing.assert_array_equal(jaxq.dequantize(pooled), expected)

@@ -68,6 +68,26 @@ def test_products(spelling, kind, specs):
     assert_sums_close(found, "mk,kn->mn", x_values, blocked_values)
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_mapped_data_parallel_model_gathers_nothing(kind):
+    kernel, dense, mesh = tensor(0, (3, 64, 8))[0], tensor(1, (4096, 32), axis=1)[0], make_mesh(kind)
+
+    def convolve(images):
+        return jaxq.conv(jaxq.quantize(images, 0.02), kernel, 1.0).reshape(len(images), -1)
+
+    def model(images):
+        return convolve(images) @ dense, jax.vmap(lambda image: convolve(image[None])[0] @ dense)(images)
+
+    images = floats(2, (64, 512, 64))[0]
+    expected = jax.jit(model)(images)[0]
+    with jax.set_mesh(mesh):
+        images = place(mesh, images, P("data"))
+        compiled = jax.jit(model).lower(images).compile()
+        for found in compiled(images):
+            np.testing.assert_array_equal(found, expected)
+    assert not re.search(r"[su]8\[.* all-gather", compiled.as_text())
+
+
 def test_shape_ops_on_an_explicit_mesh():
     (a, a_values), (b, b_values) = tensor(0, (4, 6), exact=True), tensor(1, (4, 6), axis=0, exact=True)
     mesh, ids = make_mesh(AxisType.Explicit), np.array([3, 0])
