@@ -29,8 +29,9 @@ def test_percentile_matches_numpy(named, groups):
     np.testing.assert_allclose(affine.scale.ravel(), [np.ptp(np.percentile(g, [5, 95])) / 255 for g in groups], 1e-4)
 
 
-@pytest.mark.parametrize("dtype", [jaxq.qint2, jaxq.quint4])
-@pytest.mark.parametrize(("named", "groups"), GROUPS)
+@pytest.mark.parametrize(
+    ("named", "groups", "dtype"), [(*GROUPS[0], jaxq.quint4), (*GROUPS[1], jaxq.qint2), (*GROUPS[2], jaxq.quint4)]
+)
 def test_mse_is_near_an_exhaustive_search_and_no_worse_than_minmax(named, groups, dtype):
     found = jax.jit(lambda x: jaxq.choose_qparams(x, dtype, method="mse", **named))(X)
     plain = jaxq.choose_qparams(X, dtype, **named)

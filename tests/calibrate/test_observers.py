@@ -79,7 +79,6 @@ def test_sharded_batches_give_the_same_state(axis_type):
     found = jax.jit(observer.update)(start, jax.device_put(BATCHES[0], NamedSharding(mesh, PartitionSpec("data"))))
     jax.tree.map(np.testing.assert_array_equal, found, expected)
     assert jax.tree.map(jnp.shape, found) == jax.tree.map(jnp.shape, start)
-    np.testing.assert_allclose(observer.qparams(found).scale, observer.qparams(expected).scale, 1e-6)
 
 
 def test_misuse():

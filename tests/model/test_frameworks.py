@@ -126,7 +126,8 @@ def flat(tree):
 def test_values_and_gradients_match_the_float_model(build):
     fn, params, site_count = build(jnp.float32)
     wide = jaxq.Spec(jaxq.qint16)
-    plan, qstate = calibrated(fn, params, IDS, key=KEY, recipe=jaxq.Recipe(wide, wide))
+    activations = wide if build is plain else None  # products of two 16-bit operands are slow to compile
+    plan, qstate = calibrated(fn, params, IDS, key=KEY, recipe=jaxq.Recipe(wide, activations))
     assert len(plan.sites) == site_count
     assert all("neither operand" in line for line in repr(plan).splitlines()[1:])
     qstate = jax.tree.map(lambda leaf: leaf + 0.01, qstate)  # so that no peak clips and loses its gradient

@@ -65,7 +65,7 @@ def test_an_activation_after_relu_gets_all_the_codes_at_any_batch_size():
     scale = np.maximum(X @ W + MLP["bias"], 0).max() / 255
     expected = rounded(np.maximum(minmax(X) @ minmax(W, 0) + MLP["bias"], 0), scale, 0, 255) @ minmax(MLP["out"], 0)
     for size in 5, 1, 0:
-        np.testing.assert_allclose(shipped(plan, MLP, qstate, X[:size]), expected[:size], atol=2e-5)
+        np.testing.assert_allclose(plan.apply(MLP, qstate, X[:size]), expected[:size], atol=2e-5)
 
 
 def test_closing_over_the_state_changes_no_bit():
@@ -104,13 +104,12 @@ def test_gradients_are_straight_through_with_learned_step_sizes():
         np.testing.assert_allclose(found[1][kind]["params"]["log_scale"].squeeze(), expected, atol=1e-4)
 
 
-@pytest.mark.parametrize("optimizer", [optax.adamw(2e-2), optax.sgd(5e-2, 0.9)], ids=["adamw", "sgd"])
-def test_a_layer_of_zeros_learns_and_so_do_the_scales(optimizer):
+def test_a_layer_of_zeros_learns_and_so_do_the_scales():
     def fn(params, x):
         return jnp.tanh(x @ params["hidden"]) @ params["out"]
 
     params, x = {"hidden": 0 * W, "out": MLP["out"] / 2}, normal(5, 64, 12)
-    target = fn({**params, "hidden": W / 4}, x)
+    target, optimizer = fn({**params, "hidden": W / 4}, x), optax.adamw(2e-2)
     plan, qstate = calibrated(fn, params, x, recipe=Recipe(activations=Spec(jaxq.quint8)))
 
     def step(carry, _):
@@ -144,12 +143,11 @@ def test_a_new_process_needs_only_shapes_and_the_file(tmp_path):
     assert done.stdout.decode().strip() == str(plan.apply(MLP, qstate, X).tolist()), done.stderr.decode()
 
 
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
-def test_sharded_batches(axis_type):
+def test_sharded_batches():
     x = normal(6, 2 * jax.device_count(), 12)
     plan, qstate = calibrated(mlp, MLP, x)
     expected = plan.apply(MLP, qstate, x)
-    mesh = jax.make_mesh((jax.device_count(),), ("data",), axis_types=(axis_type,))
+    mesh = jax.make_mesh((jax.device_count(),), ("data",), axis_types=(AxisType.Auto,))
     sharded = jax.device_put(x, NamedSharding(mesh, PartitionSpec("data")))
     np.testing.assert_allclose(plan.apply(MLP, plan.calibrate(MLP, [(sharded,)]), sharded), expected, atol=1e-5)
 

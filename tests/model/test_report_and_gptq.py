@@ -71,8 +71,9 @@ def test_gptq_beats_nearest_rounding_and_lands_on_the_grid(fn, shape, spec, monk
     plan, qstate = calibrated(fn, w, x, recipe=jaxq.Recipe(spec, None))
     moved = plan.gptq(w, qstate, ((half,) for half in np.split(x, 2)))
     np.testing.assert_array_equal(jaxq.dequantize(plan.convert(moved, qstate)["params"]["params"]), moved)
-    exact = fn(w, x)
-    assert decibels(exact, plan.apply(moved, qstate, x)) > decibels(exact, plan.apply(w, qstate, x)) + 5
+    nearest = jaxq.dequantize(plan.convert(w, qstate)["params"]["params"])
+    exact, found, plain = (jax.jit(fn)(weights, x) for weights in (w, moved, nearest))
+    assert decibels(exact, found) > decibels(exact, plain) + 5
 
 
 def test_gptq_says_what_it_cannot_do():
