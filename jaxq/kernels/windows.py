@@ -1,7 +1,5 @@
 """Sliding windows as shifted slices, for convolution and pooling. Spatial axes are 1 to n."""
 
-import itertools
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -18,7 +16,7 @@ class Window(NamedTuple):
     dilation: Shape
 
 
-def padded(x: Array, fill: Array, window: Window) -> Array:
+def _padded(x: Array, fill: Array, window: Window) -> Array:
     """`x` padded and dilated with `fill`, which broadcasts against it and is constant in space."""
     spatial = [(low, high, gap - 1) for (low, high), gap in zip(window.padding, window.input_dilation)]
     config = [(0, 0, 0), *spatial] + [(0, 0, 0)] * (x.ndim - len(spatial) - 1)
@@ -28,14 +26,19 @@ def padded(x: Array, fill: Array, window: Window) -> Array:
     return lax.pad(x - fill, jnp.zeros((), x.dtype), config) + fill  # wraps there and back
 
 
-def taps(x: Array, window: Window) -> Iterator[Array]:
-    """For each place in the window, in row-major order, what it sees of padded `x` at every output."""
-    for place in itertools.product(*map(range, window.size)):
-        index = [
-            slice(at * gap, length - (size - 1 - at) * gap, stride)
-            for at, size, stride, gap, length in zip(place, window.size, window.strides, window.dilation, x.shape[1:])
-        ]
-        yield x[(slice(None), *index)]
+def _taps(x: Array, axis: int, window: Window) -> list[Array]:
+    """For each place in the window along a spatial axis, what it sees of padded `x` at every output."""
+    size, stride, gap = (part[axis - 1] for part in (window.size, window.strides, window.dilation))
+    return [lax.slice_in_dim(x, at * gap, x.shape[axis] - (size - 1 - at) * gap, stride, axis) for at in range(size)]
+
+
+def patches(x: Array, fill: Array, window: Window) -> Array:
+    """`[batch, *space, groups, channels]` as `[batch, *space, groups, *window, channels]`."""
+    x = _padded(x, fill, window)
+    # An axis at a time: XLA repeats the work that made `x` in every tap that reads it.
+    for axis in range(len(window.size), 0, -1):
+        x = jnp.concatenate(_taps(x, axis, window), -1)
+    return x.reshape(*x.shape[:-1], *window.size, -1)
 
 
 def depthwise_sum(x: Array, zero_point: Array, kernel: Array, window: Window) -> Array:
@@ -45,7 +48,10 @@ def depthwise_sum(x: Array, zero_point: Array, kernel: Array, window: Window) ->
     """
     # One array, which XLA computes before the loop and not again for every pixel.
     table = jnp.concatenate([kernel, kernel.sum(0, jnp.int32, keepdims=True)])
-    x, table = lax.optimization_barrier((padded(x, zero_point, window), table))
+    x, table = lax.optimization_barrier((_padded(x, zero_point, window), table))
     table = jnp.expand_dims(table, range(1, x.ndim))
-    terms = (tap.astype(jnp.int32) * weights for tap, weights in zip(taps(x, window), table))
+    taps = [x]
+    for axis in range(1, len(window.size) + 1):
+        taps = [tap for part in taps for tap in _taps(part, axis, window)]
+    terms = (tap.astype(jnp.int32) * weights for tap, weights in zip(taps, table))
     return sum(terms, -zero_point * table[-1]).astype(jnp.float32)

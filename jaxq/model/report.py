@@ -73,7 +73,7 @@ class Report:
     def _repr_html_(self) -> str:
         def line(tag: str, cells: tuple[str, ...]) -> str:
             # Text takes the page's own colour, and the one grey is translucent, so any theme suits it.
-            style = "padding:2px 8px;border-bottom:1px solid rgba(128,128,128,0.4);text-align:"
+            style = "white-space:nowrap;padding:2px 8px;border-bottom:1px solid rgba(128,128,128,0.4);text-align:"
             sides = ["left"] * _TEXT_COLUMNS + ["right"] * len(cells)
             parts = (f'<{tag} style="{style}{side}">{html.escape(cell)}</{tag}>' for cell, side in zip(cells, sides))
             return f"<tr>{''.join(parts)}</tr>"

@@ -11,7 +11,7 @@ from jaxq.core.qtensor import QTensor, assemble, codes_of, grid_of
 from jaxq.core.qtype import qint8
 from jaxq.core.rounding import settle
 from jaxq.kernels.platform import in_cached_batches
-from jaxq.kernels.windows import Window, depthwise_sum, padded, taps
+from jaxq.kernels.windows import Window, depthwise_sum, patches
 from jaxq.ops.product import contract, expanded
 
 _MOST_UNROLLED_TAPS = 128
@@ -20,8 +20,8 @@ _MOST_UNROLLED_TAPS = 128
 def convolve(x: Any, kernel: QTensor, window: Window, groups: int) -> Array:
     """`x` is float, or its grid is constant in space. Pass operands with no gradient."""
     if not isinstance(x, QTensor):
-        patches = _patches(x.reshape(*x.shape[:-1], groups, -1), jnp.zeros((), x.dtype), window)
-        return _times_kernel(patches, _split_channels(kernel, groups))
+        seen = patches(x.reshape(*x.shape[:-1], groups, -1), jnp.zeros((), x.dtype), window)
+        return _times_kernel(seen, _split_channels(kernel, groups))
     x, kernel = expanded(x), expanded(kernel)
     bytes_only = max(x.dtype.bits, kernel.dtype.bits) <= 8
     one_scale_per_sum = all(n == 1 for n in grid_of(kernel).counts[:-1])
@@ -64,20 +64,14 @@ def _conv_over_patches(x: QTensor, kernel: QTensor, window: Window) -> Array:
     codes, grid = codes_of(x), grid_of(x).spread(x.shape, tuple(range(x.ndim - 1)))
     if codes.dtype == jnp.uint8:  # the dot wants signed bytes, and there are fewer now than in the patches
         codes, grid = (codes ^ 128).astype(jnp.int8), grid._replace(zero_point=grid.zero_point - 128, dtype=qint8)
-    patches = _patches(codes, grid.spread(x.shape).zero_point, window)
-    grid = grid.map(lambda leaf: jnp.expand_dims(leaf, range(x.ndim - 1, patches.ndim - 1)))
-    return _times_kernel(assemble(patches, grid), kernel)
+    seen = patches(codes, grid.spread(x.shape).zero_point, window)
+    grid = grid.map(lambda leaf: jnp.expand_dims(leaf, range(x.ndim - 1, seen.ndim - 1)))
+    return _times_kernel(assemble(seen, grid), kernel)
 
 
-def _patches(x: Array, fill: Array, window: Window) -> Array:
-    """`[batch, *space, groups, channels]` as `[batch, *space, groups, *window, channels]`."""
-    patches = jnp.concatenate(list(taps(padded(x, fill, window), window)), -1)
-    return patches.reshape(*patches.shape[:-1], *window.size, -1)
-
-
-def _times_kernel(patches: Any, kernel: QTensor) -> Array:
-    """The kernel is `[*window, channels, groups, features]`."""
+def _times_kernel(seen: Any, kernel: QTensor) -> Array:
+    """Patches times a kernel of shape `[*window, channels, groups, features]`."""
     group_axis = kernel.ndim - 2
-    contracted = tuple(range(group_axis + 1, patches.ndim)), tuple(range(group_axis))
-    total = jnp.moveaxis(contract(patches, kernel, (contracted, ((group_axis,), (group_axis,)))), 0, -2)
+    contracted = tuple(range(group_axis + 1, seen.ndim)), tuple(range(group_axis))
+    total = jnp.moveaxis(contract(seen, kernel, (contracted, ((group_axis,), (group_axis,)))), 0, -2)
     return total.reshape(*total.shape[:-2], -1)

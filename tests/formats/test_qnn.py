@@ -162,7 +162,7 @@ def test_to_encoding_says_why_nothing_fits():
         (CODES.view(np.uint8), EXAMPLE, "needs signed codes"),
         (CODES * 16, EXAMPLE, "before their expansion"),
         (WEIGHTS, EXAMPLE, "int_repr's type"),
-        (CODES.tolist(), EXAMPLE, "int_repr's type"),
+        (CODES.tolist(), EXAMPLE, "np.array"),
         (CODES, EXAMPLE.to_dict(), "use from_dict"),
     ],
 )
