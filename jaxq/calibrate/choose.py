@@ -15,6 +15,7 @@ from jaxq.core.minmax import finite_range, minmax_grid, range_grid
 from jaxq.core.qparams import QParams, from_grid
 from jaxq.core.qtype import QType, QTypeLike, as_qtype, qint8
 from jaxq.core.rounding import widen
+from jaxq.kernels.devices import replicated
 
 
 def choose_qparams(
@@ -63,7 +64,7 @@ def _choose(x: Any, *, dtype: QType, symmetric: bool, named: Granularity, method
     low, high = (bound.reshape(per_scale) for bound in finite_range(x, counts, blocks))
 
     def quantile(share: float, of_magnitudes: bool) -> Array:
-        return jnp.nanquantile(abs(values) if of_magnitudes else values, share, shared, keepdims=True)
+        return jnp.nanquantile(replicated(abs(values) if of_magnitudes else values), share, shared, keepdims=True)
 
     if method == "mse":
         low, high = ranges.least_error_range(values, shared, low, high, dtype, symmetric)

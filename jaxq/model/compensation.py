@@ -15,13 +15,14 @@ from jaxq.calibrate.gptq import gptq
 from jaxq.core.combinator import compiled
 from jaxq.core.qparams import fit
 from jaxq.core.rounding import widen
+from jaxq.kernels.devices import replicated
 from jaxq.model import grids
 from jaxq.model.blueprint import Blueprint
 from jaxq.model.interpret import States, bind, run
 from jaxq.model.progress import progress
 from jaxq.model.sites import Site
 from jaxq.model.trees import Split
-from jaxq.model.views import Move, replicated
+from jaxq.model.views import Move
 from jaxq.ops.quantize import fake_quantize
 
 _HESSIAN_BYTES_PER_PASS = 2**30

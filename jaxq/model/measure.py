@@ -13,6 +13,7 @@ from jaxq.core.combinator import compiled, real, to_steps
 from jaxq.core.qparams import QParams, fit
 from jaxq.core.qtensor import QTensor
 from jaxq.core.rounding import widen
+from jaxq.kernels.devices import replicated
 from jaxq.model import grids
 from jaxq.model.blueprint import Blueprint
 from jaxq.model.interpret import Both, States, bind, run
@@ -21,7 +22,6 @@ from jaxq.model.recipe import Spec
 from jaxq.model.report import Report, Row
 from jaxq.model.sites import Site
 from jaxq.model.trees import Split
-from jaxq.model.views import replicated
 from jaxq.ops.quantize import quantize
 
 _NO_SITE = -1

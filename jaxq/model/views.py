@@ -67,12 +67,6 @@ def typed_as(var: Any, x: Array) -> Array:
     return jax.sharding.reshard(x, sharding) if sharding.mesh.explicit_axes else x
 
 
-def replicated(x: Array) -> Array:
-    """On an explicit mesh JAX would ask how to shard each step of a computation that is done once."""
-    mesh = jax.typeof(x).sharding.mesh
-    return jax.sharding.reshard(x, jax.NamedSharding(mesh, jax.P())) if mesh.explicit_axes else x
-
-
 def moves_of(eqn: JaxprEqn) -> list[tuple[Move, ...]] | None:
     """For each result, how it is made from the first operand, if `eqn` only moves floats about."""
     name, params = eqn.primitive.name, eqn.params

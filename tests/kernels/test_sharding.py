@@ -88,6 +88,13 @@ def test_a_mapped_data_parallel_model_gathers_nothing(kind):
     assert not re.search(r"[su]8\[.* all-gather", compiled.as_text())
 
 
+def test_a_percentile_on_an_explicit_mesh():
+    x, mesh = floats(0, (8, 64))[0], make_mesh(AxisType.Explicit)
+    with jax.set_mesh(mesh):
+        grid = jaxq.choose_qparams(place(mesh, x, P("data", "model")), axis=0, method="percentile", percentile=90)
+    np.testing.assert_allclose(grid.scale, np.percentile(abs(x), 90, axis=1, keepdims=True) / 127, rtol=1e-5)
+
+
 def test_shape_ops_on_an_explicit_mesh():
     (a, a_values), (b, b_values) = tensor(0, (4, 6), exact=True), tensor(1, (4, 6), axis=0, exact=True)
     mesh, ids = make_mesh(AxisType.Explicit), np.array([3, 0])
