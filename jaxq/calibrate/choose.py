@@ -57,14 +57,14 @@ def _choose(x: Any, *, dtype: QType, symmetric: bool, named: Granularity, method
     if method == "minmax" or not x.size:
         return from_grid(minmax_grid(x, dtype, symmetric, named))
     counts, blocks = named.layout(x.shape)
-    x = widen(lax.stop_gradient(x))
+    x = widen(lax.stop_gradient(replicated(x) if method == "percentile" else x))  # a sort needs all of it
     left_out = np.float32(np.nan if method == "percentile" else 0)  # zero has no error on any grid
     values, shared = grouped(jnp.where(jnp.isfinite(x), x, left_out), counts, blocks, left_out)
     per_scale = [1 if i in shared else n for i, n in enumerate(values.shape)]
     low, high = (bound.reshape(per_scale) for bound in finite_range(x, counts, blocks))
 
     def quantile(share: float, of_magnitudes: bool) -> Array:
-        return jnp.nanquantile(replicated(abs(values) if of_magnitudes else values), share, shared, keepdims=True)
+        return jnp.nanquantile(abs(values) if of_magnitudes else values, share, shared, keepdims=True)
 
     if method == "mse":
         low, high = ranges.least_error_range(values, shared, low, high, dtype, symmetric)
