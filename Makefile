@@ -3,14 +3,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench docs notebooks run-notebooks
+.PHONY: demo test test-slow lint bench docs notebooks run-notebooks
 
 demo: $(VENV)/has-examples
 	$(BIN)/python examples/digits.py
 
-# The demo trains for a while, so its test is left to .ci/run.
 test: $(VENV)/has-test
-	$(BIN)/python -m pytest -n 2 --dist worksteal --ignore tests/test_demo.py $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/has-test
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m slow $(ARGS)
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .

@@ -2,7 +2,11 @@
 
 import re
 
+import pytest
+
 from examples import digits
+
+pytestmark = pytest.mark.slow
 
 
 def test_four_bits_match_float_and_ship_what_trained(capsys):

@@ -17,6 +17,8 @@ import jaxq
 from jaxq import qint4, quint8
 from tests.kernels.operands import assert_sums_close, floats, tensor
 
+pytestmark = pytest.mark.slow
+
 KINDS = [AxisType.Auto, AxisType.Explicit]
 
 

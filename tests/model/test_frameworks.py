@@ -155,6 +155,7 @@ def test_values_and_gradients_match_the_float_model(build):
         (equinox, jnp.bfloat16, jaxq.Recipe()),
     ],
 )
+@pytest.mark.slow
 def test_bfloat16_ships_bit_for_bit_at_another_batch_size(build, dtype, recipe, tmp_path):
     fn, params, _ = build(dtype)
     plan = jaxq.prepare(fn, params, IDS, key=KEY, recipe=recipe)
