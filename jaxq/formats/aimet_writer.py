@@ -113,6 +113,8 @@ def _as_encoding(name: str, value: Any, flat: bool) -> Encoding:
     else:
         inputs = (blocked or [1])[0]
         axis = 1 - inputs if len(shape) == 2 else inputs
+    if isinstance(value, QParams) and len(shape) > 1 and axes == (inputs,):
+        raise ValueError("these QParams do not show how many channels share their blocks. Pass the QTensor.")
     if flat and shape[inputs] % sizes[inputs] and inputs in axes:
         raise ValueError(f"its last block is short. Use a block size that divides {shape[inputs]}, or version 2.0.0.")
 

@@ -1,6 +1,7 @@
 """A tree as the tensors and the manifest of a jaxq file."""
 
-import dataclasses
+import gc
+import types
 import zlib
 from typing import Any
 
@@ -27,6 +28,7 @@ from jaxq.formats.file_format import (
 from jaxq.formats.grids import on_host
 
 _ARRAYS = (jax.Array, np.ndarray, np.generic)
+_CODE = (type, types.ModuleType, types.FunctionType)
 
 
 class Writer:
@@ -123,11 +125,13 @@ def _is_plain(key: Any) -> bool:
 
 def _holds_data(leaf: Any) -> bool:
     """Whether leaving out this leaf, which JAX cannot see into, would lose values."""
-    if isinstance(leaf, type):
-        return False
-    names = [f.name for f in dataclasses.fields(leaf)] if dataclasses.is_dataclass(leaf) else []
-    inside = [getattr(leaf, "__dict__", {}), [getattr(leaf, name) for name in names]]
-    parts = [leaf, *jax.tree.leaves(inside)]
-    return isinstance(leaf, jax.ShapeDtypeStruct | bytes | bytearray) or any(
-        hasattr(type(part), "__array__") for part in parts
-    )
+    pending, seen = [leaf], {}
+    while pending:
+        part = pending.pop()
+        if id(part) in seen or isinstance(part, _CODE):
+            continue
+        if hasattr(type(part), "__array__"):
+            return True
+        seen[id(part)] = part
+        pending += gc.get_referents(part)  # attributes, slots and the items of any container
+    return isinstance(leaf, jax.ShapeDtypeStruct | bytes | bytearray)

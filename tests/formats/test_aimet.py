@@ -240,6 +240,7 @@ def test_what_a_version_cannot_express_is_refused(path):
         ("1.0.0", jaxq.QTensor(ones, np.ones((2, 3)), axis=1, block_size={0: 3}), "last block is short"),
         ("1.0.0", jaxq.QParams(1.0, dtype=jaxq.QType(8, narrow=True)), "no narrow types"),
         ("1.0.0", jaxq.QParams([1.0, 2.0], axis=-1, block_size={0: 2}), "Pass the QTensor"),
+        ("2.0.0", jaxq.choose_qparams(ones, block_size={0: 2}), "how many channels"),
         ("1.0.0", jaxq.QParams(np.ones(0), axis=0), "it is empty"),
         ("1.0.0", ones, "Pass a QTensor"),
         ("2.0.0", jaxq.QTensor(ones, np.ones((2, 2)), block_size={0: 2, 1: 2}), "one channel axis"),

@@ -1,5 +1,6 @@
 import collections
 import dataclasses
+import functools
 import json
 import os
 import signal
@@ -270,6 +271,9 @@ def test_what_cannot_be_saved_is_refused_by_its_place(path, tree):
     for value, message in [
         ({1, 2}, "cannot save a set"),
         (Pair(Unregistered(np.ones(1)), 0), "cannot save a Unregistered"),
+        (Pair(Unregistered([Unregistered(q)]), 0), "cannot save a Unregistered"),
+        (Pair(collections.UserDict(w=collections.deque([q])), 0), "cannot save a UserDict"),
+        (functools.partial(jnp.dot, np.ones(1)), "cannot save a partial"),
         (Pair(jax.ShapeDtypeStruct((), np.int8), 0), "cannot save a ShapeDtypeStruct"),
         (np.array(["text"]), "no arrays of type"),
         ({1.5: 0}, "the key 1.5"),
@@ -285,6 +289,14 @@ def test_what_cannot_be_saved_is_refused_by_its_place(path, tree):
     with pytest.raises(TypeError, match="path comes first"):
         jaxq.save(q, path)
     assert jaxq.load(path) == "earlier"
+
+
+def test_functions_come_from_like(path):
+    functions = [jax.nn.relu, jax.nn.silu, jnp.tanh, np.tanh, functools.partial(jnp.add, 1)]
+    for function in functions:
+        function(jnp.ones(2))  # fills its caches
+    jaxq.save(path, Pair(functions, jnp.float32))
+    assert jaxq.load(path, Pair(functions, jnp.float32)) == Pair(functions, jnp.float32)
 
 
 def test_a_failed_write_leaves_the_earlier_file_and_no_draft(tmp_path, monkeypatch):
