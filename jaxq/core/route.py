@@ -83,13 +83,12 @@ def stand_in(value: Array, meaning: Callable[..., Array], *args: Any) -> Array:
 
 
 @jax.custom_vjp
-def guard_lost_route(scale: Array, route: Array) -> Array:
-    """`scale`, which raises if a gradient arrives that `route` should have carried."""
+def _guard(scale: Array, route: Array) -> Array:
     return scale
 
 
 def _guard_forward(scale: Any, route: Any) -> tuple[Array, tuple[()] | None]:
-    return guard_lost_route(scale.value, route.value), (() if route.perturbed else None)
+    return _guard(scale.value, route.value), (() if route.perturbed else None)
 
 
 def _guard_backward(route_was_live: tuple[()] | None, grad: Any) -> tuple[Array | None, None]:
@@ -104,7 +103,13 @@ def _guard_backward(route_was_live: tuple[()] | None, grad: Any) -> tuple[Array 
     return grad, None
 
 
-guard_lost_route.defvjp(_guard_forward, _guard_backward, symbolic_zeros=True)
+_guard.defvjp(_guard_forward, _guard_backward, symbolic_zeros=True)
+
+
+@functools.partial(jax.jit, inline=True)  # outside jit, shard_map cannot run a rule with symbolic zeros
+def guard_lost_route(scale: Array, route: Array) -> Array:
+    """`scale`, which raises if a gradient arrives that `route` should have carried."""
+    return _guard(scale, route)
 
 
 @jax.custom_jvp

@@ -205,3 +205,14 @@ def test_a_copy_keeps_its_gradient(duplicate):
 def test_forward_mode_is_refused():
     with pytest.raises(TypeError, match="forward-mode"):
         jax.jvp(lambda x: ours(x, SCALE), (X,), (X,))
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit])
+def test_a_users_custom_vjp_passes_the_gradient_on(transform):
+    hook = jax.custom_vjp(lambda q: q)
+    hook.defvjp(lambda q: (q, None), lambda _, grad: (grad,))
+
+    def loss(x):
+        return jaxq.dequantize(hook(jaxq.quantize(x, 0.5))).sum() + x.sum()
+
+    assert_array_equal(transform(jax.grad(jaxq.differentiable(loss)))(np.float32([1, 2, 99])), [2, 2, 1])
