@@ -45,6 +45,10 @@ CURES = {
     "jaxq.quantize_per_channel(x, x[0], 0)": "zero_points, axis, dtype",
     "jaxq.quantize_per_channel(x, x[0], 0, jaxq.qint8)": "axis ahead of dtype",
     "jaxq.fake_quantize(x, 0.5, 0, quant_min=0, quant_max=127)": "jaxq.QType(7)",
+    "float(jaxq.mean(q))": "jaxq.dequantize(q)",
+    "q.block_until_ready()": "jax.block_until_ready(q)",
+    "jaxq.quantize(x, symmetric=False)": "jaxq.choose_qparams",
+    "jaxq.matmul(q, q.T, np.zeros(2))": "bias=",
     "jaxq.matmul(q, q)": "b.T",
     "jaxq.conv(image, kernel)": "('NCHW', 'OIHW', 'NCHW')",
     "jaxq.conv(image, kernel, stride=2, dilation=2)": "Write strides=. Write rhs_dilation=",
@@ -57,6 +61,7 @@ CURES = {
 }
 TORCH_CURES = {
     "jaxq.quantize_per_tensor(x, 0.5, 0, torch.qint8)": "jaxq.qint8",
+    "jaxq.quantize(x, 0.5, torch.qint8)": "dtype=jaxq.qint8",
     "jaxq.dequantize(q, torch.float32)": "jnp.float32",
     "jaxq.quantize(torch.ones(2), 0.5)": ".detach().numpy()",
     "q + torch.ones(3)": ".detach().numpy()",

@@ -23,6 +23,8 @@ def torch_cure(value: Any) -> str | None:
     """How to hand over a PyTorch tensor, if this is one."""
     if not type(value).__module__.startswith("torch"):
         return None
+    if type(value).__name__ == "dtype":
+        return "Pass a jaxq type by keyword, as in dtype=jaxq.qint8"
     if getattr(value, "is_quantized", False):
         return "Convert it with jaxq.QTensor(t.int_repr().numpy(), t.q_scale(), t.q_zero_point())"
     return "Convert it with .detach().numpy()"

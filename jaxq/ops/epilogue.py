@@ -53,6 +53,11 @@ def as_epilogue(a: Any, b: Any, scale: Any, zero_point: Any, dtype: Any, bias: A
             raise TypeError(f"activation must be a float function such as jax.nn.relu, got {activation!r}.")
         if any(map(callable, jax.tree.leaves(activation))):
             activation = jax.tree_util.Partial(activation)
+    if len(getattr(scale, "shape", ())) == 1 and scale.size > 1:
+        raise ValueError(
+            f"out_scale is a vector of shape {scale.shape}. Pass a bias as bias=, "
+            "or name the axis of the scales, as in QParams(scale, axis=-1)."
+        )
     bias = None if bias is None else as_operand(bias, "bias")
     return Epilogue(bias, activation, output_qparams(scale, zero_point, dtype, a, b))
 

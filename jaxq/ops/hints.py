@@ -26,6 +26,7 @@ _ATTRIBUTES = _by_name(
         "view flatten": "Use q.reshape(shape)",
         "squeeze unsqueeze": "Index it, as in q[0] or q[None]",
         "permute t": "Use q.transpose(axes) or q.T",
+        "block_until_ready": "Use jax.block_until_ready(q)",
         "dim": "Use q.ndim",
         "numel": "Use q.size",
         "clone contiguous": "It is immutable and has no strides, so use q itself",
@@ -48,6 +49,7 @@ _RENAMED_KEYWORDS = {
 _KEYWORDS = _by_name(
     {
         "inplace out": "Arrays are immutable: use the result, and jax.jit(op, donate_argnums=0) to reuse a buffer",
+        "symmetric qscheme method": "Pass a grid from jaxq.choose_qparams(x, dtype, symmetric=..., method=...)",
         "ceil_mode": "Pad the high side, as in padding=[(0, 1), (0, 1)]",
         "quant_min quant_max reduce_range": "The type sets the range, as in dtype=jaxq.QType(7)",
     }
@@ -93,7 +95,7 @@ REFUSED_OPERATORS = {
         {
             "truediv": "A QTensor has no `/`. Use q * (1 / x), or jaxq.dequantize(q) / x.",
             "neg": "A QTensor has no unary `-`. Use -1 * q, or jaxq.mul(q, -1, out_scale) for a QTensor.",
-            "rtruediv pow abs lt le gt ge": "A QTensor is never dequantized silently. Use jaxq.dequantize(q).",
+            "rtruediv pow abs lt le gt ge float int": "A QTensor never dequantizes silently. Use jaxq.dequantize(q).",
             "setitem": "A QTensor is immutable. Use jaxq.quantize(jaxq.dequantize(q).at[i].set(value), q.qparams).",
         }
     ).items()
