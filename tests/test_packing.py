@@ -1,4 +1,5 @@
 import math
+import re
 
 import jax
 import jax.numpy as jnp
@@ -178,3 +179,22 @@ def test_bad_onnx_bytes():
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             jaxq.from_onnx_bytes(data, shape, qparams)
+
+
+@pytest.mark.parametrize("shape", [(8, 3, 5), (4, 6, 5), (64, 12, 8), (3, 5, 7)])
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_mapping_any_axis_is_right_or_refused(shape, axis):
+    codes = np.random.default_rng(0).integers(0, 16, shape)
+    q = jaxq.pack(jaxq.QTensor(codes, np.ones(shape[axis]), np.zeros(shape[axis], int), jaxq.quint4, axis=axis))
+    np.testing.assert_array_equal(jax.vmap(jaxq.dequantize, axis, axis)(jaxq.batched(q, axis)), codes)
+
+    def stacked():
+        return jax.vmap(lambda x: jaxq.pack(jaxq.quantize(x, 1.0, dtype=jaxq.quint4)), axis, axis)(codes).int_repr
+
+    for attempt in stacked, lambda: jax.vmap(lambda q: q.int_repr, axis, axis)(q):
+        try:
+            found = attempt()
+        except ValueError as error:
+            assert re.search("jaxq.batched|inconsistent sizes|rank|out of bounds", str(error))  # ours, or vmap's
+        else:
+            np.testing.assert_array_equal(found, codes)

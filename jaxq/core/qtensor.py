@@ -10,10 +10,10 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxq.core import checks, granularity
+from jaxq.core import checks, granularity, provenance
 from jaxq.core.granularity import Axis, Blocks, BlockSize, Shape
 from jaxq.core.grid import Grid
-from jaxq.core.packing import Packing, unpack_at, unpack_codes, unpacked_shape
+from jaxq.core.packing import Packing, unpack_at, unpack_codes
 from jaxq.core.qparams import QParams, as_qparams, fit_at_once, from_grid, summarize
 from jaxq.core.qtype import QType, QTypeLike, as_qtype, storage_dtype
 from jaxq.core.rounding import saturate
@@ -25,6 +25,7 @@ class QTensorStatic(NamedTuple):
     blocks: Blocks = ()
     multiplier_bits: int = 0
     packing: Packing | None = None
+    made: provenance.Provenance | None = None
 
 
 class _NamesTheCure(type):
@@ -114,8 +115,8 @@ class QTensor(metaclass=_NamesTheCure):
     @property
     def shape(self) -> Shape:
         """The shape of the values."""
-        stored, packing = tuple(stored_codes(self).shape), self._static.packing
-        return stored if packing is None else unpacked_shape(stored, self.dtype, packing)
+        stored, (dtype, _, _, packing, made) = tuple(stored_codes(self).shape), self._static
+        return stored if made is None else provenance.checked_shape(stored, dtype, packing, made)
 
     @property
     def ndim(self) -> int:
@@ -212,7 +213,8 @@ def assemble(stored: Array, grid: Grid, route: Array | None = None, packing: Pac
     if grid.zero_point.dtype != jnp.int32:
         grid = grid._replace(zero_point=grid.zero_point.astype(jnp.int32))
     routed = route is not None and (checks.is_tracer(route) or routes_travel.value)
-    static = QTensorStatic(grid.dtype, grid.blocks, grid.multiplier_bits, packing)
+    made = provenance.record(stored.shape, grid, packing)
+    static = QTensorStatic(grid.dtype, grid.blocks, grid.multiplier_bits, packing, made)
     return unflatten_qtensor(static, (Routed(stored, route) if routed else stored, *grid.leaves))
 
 
@@ -231,8 +233,10 @@ def packing_of(q: QTensor) -> Packing | None:
 
 def codes_of(q: QTensor) -> Array:
     """One code per element, for code that takes care of the gradient itself."""
-    packing = q._static.packing
-    return stored_codes(q) if packing is None else unpack_codes(stored_codes(q), q.dtype, packing)
+    if (packing := q._static.packing) is None:
+        return stored_codes(q)
+    shape = q.shape  # raises if the bytes were taken apart
+    return unpack_codes(stored_codes(q), q.dtype, packing).reshape(shape)
 
 
 def read_codes(q: QTensor, index: tuple[np.ndarray, ...]) -> np.ndarray | None:
@@ -245,7 +249,7 @@ def read_codes(q: QTensor, index: tuple[np.ndarray, ...]) -> np.ndarray | None:
 
 
 def grid_of(q: QTensor) -> Grid:
-    dtype, blocks, multiplier_bits, _ = q._static
+    dtype, blocks, multiplier_bits, *_ = q._static
     for leaf in q._leaves:
         if not granularity.fits(leaf.shape, blocks, q.shape):
             raise ValueError(
@@ -271,9 +275,10 @@ def unflatten_qtensor(static: QTensorStatic, children: Any) -> QTensor:
 
 def _flatten(q: QTensor) -> tuple[tuple[Any, ...], QTensorStatic]:
     # Decided by where we are now, not by where the tensor was made. A placeholder route stays, since
-    # JAX expects the structure that it built.
+    # JAX expects the structure that it built. So does a cotangent's: backward rules run after `differentiable`.
     data, leaves = q._data, q._leaves
-    if type(data) is Routed and not routes_travel.value and isinstance(data.route, jax.Array | np.ndarray):
+    stranded = type(data) is Routed and not routes_travel.value and isinstance(data.route, jax.Array | np.ndarray)
+    if stranded and getattr(data.codes, "dtype", None) != jax.dtypes.float0:
         if checks.is_tracer(data.route):
             leaves = (guard_lost_route(leaves[0], data.route), *leaves[1:])
         data = data.codes

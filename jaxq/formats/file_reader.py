@@ -16,9 +16,10 @@ from jax import Array, lax
 
 from jaxq.core import checks, granularity
 from jaxq.core.granularity import Blocks, Granularity, Shape
+from jaxq.core.grid import Grid
 from jaxq.core.packing import Packing, codes_per_byte, pack_codes
 from jaxq.core.qparams import QParams, QParamsStatic, unflatten_qparams
-from jaxq.core.qtensor import QTensor, QTensorStatic, unflatten_qtensor
+from jaxq.core.qtensor import QTensor, assemble
 from jaxq.core.qtype import QType, storage_dtype
 from jaxq.formats.bitstream import from_stream, stream_bytes
 from jaxq.formats.fields import brief, field, naming, present
@@ -123,7 +124,7 @@ class Reader:
         stream = np.dtype(np.uint8), (stream_bytes(math.prod(shape), dtype.bits),)
         if (codes.dtype, codes.shape) != (stream if dtype.bits < 8 else (storage_dtype(dtype), shape)):
             raise ValueError(f"{codes.dtype}{list(codes.shape)} cannot be the codes of {dtype}{list(shape)}.")
-        static = QTensorStatic(dtype, blocks, bits, _packing(node, shape, dtype))
+        packing = _packing(node, shape, dtype)
         fits = isinstance(like, QTensor) and (like.dtype, like.shape) == (dtype, shape)
         _match(like, f"a QTensor of {dtype}{list(shape)}", fits)
 
@@ -131,10 +132,12 @@ class Reader:
             grid = [leaf.read() for leaf in leaves]
             check_grid(grid, dtype, bits, of_tensor=True)
             if dtype.bits < 8:
-                stored = _read_stream(codes, shape, dtype, static.packing)
+                stored = _read_stream(codes, shape, dtype, packing)
             else:
                 checks.check_codes(stored := codes.read(), dtype, "int_repr")
-            return unflatten_qtensor(static, [_to_device(array) for array in (stored, *grid)])
+            scale, zero_point, *rest = map(_to_device, grid)
+            on_device = Grid(scale, zero_point, dtype, blocks, rest[0] if rest else None, bits)
+            return assemble(_to_device(stored), on_device, None, packing)
 
         return load
 

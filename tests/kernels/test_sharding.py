@@ -43,6 +43,27 @@ def test_a_split_that_does_not_fit_is_refused(spec):
         jaxq.shard(tensor(0, (96, 3), block_size={0: 32})[0], make_mesh(AxisType.Auto), spec)
 
 
+def test_a_plain_spec_that_cuts_a_block_is_refused():
+    mesh, (q, values) = make_mesh(AxisType.Auto), tensor(0, (120, 4), axis=1, block_size={0: 32})
+    q = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (max(len(leaf), 4), 4)), q)
+    specs = {"mesh": mesh, "in_specs": P("data"), "out_specs": P("data")}
+    with pytest.raises(ValueError, match="partition_specs"):
+        jax.shard_map(jaxq.dequantize, **specs)(q)
+    joined = jax.shard_map(lambda x: jaxq.quantize(x, dtype=quint8, axis=1, block_size={0: 32}), **specs)(
+        np.float32(values)
+    )
+    with pytest.raises(ValueError, match="partition_specs"):
+        jaxq.dequantize(joined)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_shard_map_returns_a_qtensor_outside_jit(kind):
+    mesh, (q, values) = make_mesh(kind), tensor(0, (8, 4), exact=True)
+    specs = jaxq.partition_specs(q, mesh, P("data"))
+    result = jax.shard_map(jaxq.relu, mesh=mesh, in_specs=(specs,), out_specs=specs)(jaxq.shard(q, mesh, P("data")))
+    np.testing.assert_array_equal(jaxq.dequantize(result), np.maximum(values, 0))
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_elementwise_ops_add_no_collective(kind):
     def chain(a, b, x):

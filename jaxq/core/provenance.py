@@ -1,0 +1,63 @@
+"""Noticing that `vmap` or `shard_map` took blocks or packed bytes apart.
+
+JAX cuts and stacks leaves without asking. Blocks and packing are counted from the end, so a new or missing axis
+among them, or a cut through a block, leaves arrays that fit each other and mean other values.
+"""
+
+import dataclasses
+import math
+
+import jax
+
+from jaxq.core.granularity import Blocks, Shape, block_count
+from jaxq.core.grid import Grid
+from jaxq.core.packing import Packing, codes_per_byte, unpacked_shape
+from jaxq.core.qtype import QType
+
+
+@dataclasses.dataclass(frozen=True)
+class Provenance:
+    """How a tensor was made. Any two are equal, so that it is no part of a pytree's structure."""
+
+    shape: Shape = dataclasses.field(compare=False, repr=False)
+    blocks: Blocks = dataclasses.field(compare=False, repr=False)  # those whose edges matter
+    in_shard: bool = dataclasses.field(compare=False, repr=False)
+
+
+def _in_shard() -> bool:
+    return bool(jax.sharding.get_abstract_mesh().manual_axes)
+
+
+def record(stored: Shape, grid: Grid, packing: Packing | None) -> Provenance | None:
+    if not grid.blocks and packing is None:
+        return None
+    shape = stored if packing is None else unpacked_shape(stored, grid.dtype, packing)
+    blocks = tuple((axis, size) for axis, size in grid.blocks if grid.counts[axis] != 1 or _in_shard())
+    return Provenance(shape, blocks, _in_shard())
+
+
+def checked_shape(stored: Shape, dtype: QType, packing: Packing | None, made: Provenance) -> Shape:
+    """The shape of the values that codes of shape `stored` hold."""
+    shape = stored if packing is None or not stored else unpacked_shape(stored, dtype, packing)
+    if not _is_intact(shape, packing, made) or (
+        packing is not None
+        and packing.flattened is not None
+        and stored[-1:] != (block_count(math.prod(packing.flattened), codes_per_byte(dtype)),)
+    ):
+        raise ValueError(
+            f"A QTensor of shape {made.shape} was mapped or split across its blocks or packed bytes. To map an axis, "
+            "pass jaxq.batched(q, axis), and stack results with out_axes=0. To shard, use jaxq.partition_specs."
+        )
+    return shape
+
+
+def _is_intact(shape: Shape, packing: Packing | None, made: Provenance) -> bool:
+    axes = [axis for axis, _ in made.blocks] + ([packing.axis] if packing and packing.flattened is None else [])
+    first = min(axes, default=0)
+    if len(shape) < -first:
+        return False
+    # A shard has other lengths by right, so there the lengths cannot show which axis was mapped.
+    if axes and len(shape) != len(made.shape) and not (made.in_shard or _in_shard()):
+        return shape[first:] == made.shape[first:]
+    lengths = ((shape[axis], made.shape[axis], size) for axis, size in made.blocks)
+    return all(now == then or now % size == then % size == 0 for now, then, size in lengths)
