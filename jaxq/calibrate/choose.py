@@ -4,17 +4,16 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
 from jaxq.calibrate import ranges
 from jaxq.core import checks
 from jaxq.core.combinator import compiled
 from jaxq.core.granularity import Axis, BlockSize, Granularity, as_granularity, grouped
-from jaxq.core.minmax import finite_range, minmax_grid, range_grid
+from jaxq.core.minmax import counted, finite_range, minmax_grid, range_grid
 from jaxq.core.qparams import QParams, from_grid
 from jaxq.core.qtype import QType, QTypeLike, as_qtype, qint8
-from jaxq.core.rounding import widen
 from jaxq.kernels.devices import replicated
 
 
@@ -28,7 +27,7 @@ def choose_qparams(
     method: str = "minmax",
     percentile: float = ranges.DEFAULT_PERCENTILE,
 ) -> QParams:
-    """A grid for `x`. NaN and infinities are left out, and the result has no gradient.
+    """A grid for `x`. NaN, infinities and masks of the lowest float are left out, and the result has no gradient.
 
     Min-max is `absmax / qmax` when symmetric, the default for signed types. An affine range includes zero.
     `"tight"` is the finest symmetric grid that clips nothing: it uses the lowest code, and the half step past
@@ -57,9 +56,10 @@ def _choose(x: Any, *, dtype: QType, symmetric: bool, named: Granularity, method
     if method == "minmax" or not x.size:
         return from_grid(minmax_grid(x, dtype, symmetric, named))
     counts, blocks = named.layout(x.shape)
-    x = widen(lax.stop_gradient(replicated(x) if method == "percentile" else x))  # a sort needs all of it
+    x, kept = counted(replicated(x) if method == "percentile" else x)  # a sort needs all of it
     left_out = np.float32(np.nan if method == "percentile" else 0)  # zero has no error on any grid
-    values, shared = grouped(jnp.where(jnp.isfinite(x), x, left_out), counts, blocks, left_out)
+    x = jnp.where(kept, x, left_out)
+    values, shared = grouped(x, counts, blocks, left_out)
     per_scale = [1 if i in shared else n for i, n in enumerate(values.shape)]
     low, high = (bound.reshape(per_scale) for bound in finite_range(x, counts, blocks))
 

@@ -7,20 +7,18 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
 from jaxq.calibrate import histogram, ranges
 from jaxq.core import checks
 from jaxq.core.combinator import compiled
 from jaxq.core.granularity import Axis, BlockSize, Granularity, Shape, as_granularity, grouped
-from jaxq.core.minmax import finite_range, range_grid
+from jaxq.core.minmax import counted, finite_range, range_grid
 from jaxq.core.qparams import QParams, from_grid
 from jaxq.core.qtype import QType, QTypeLike, as_qtype, qint8
-from jaxq.core.rounding import widen
 
 METHODS = (*ranges.METHODS, "moving_average")
-_MASKED = np.float32(2.0**127)  # attention masks often use the lowest float in place of minus infinity
 
 
 class ObserverState(NamedTuple):
@@ -36,7 +34,7 @@ class ObserverState(NamedTuple):
 class Observer:
     """Finds a grid for data that comes in batches, in constant memory. Its state is a pytree of arrays.
 
-    NaN, infinities and masks made of the lowest float32 are left out, and nothing has a gradient.
+    NaN, infinities and masks made of the lowest float are left out, and nothing has a gradient.
 
     Args:
         dtype: The type of the grid. `symmetric`, `axis`, `block_size` and `percentile` are as in `choose_qparams`.
@@ -121,14 +119,15 @@ def _update(state: ObserverState, x: Array, *, observer: Observer) -> ObserverSt
             f"x of shape {x.shape} needs scales of shape {counts}, but state holds {state.seen.shape}. "
             "Keep the observed axes as they were in init(shape)."
         )
-    x = widen(lax.stop_gradient(x))
-    kept = abs(x) < _MASKED
+    x, kept = counted(x)
     x = jnp.where(kept, x, 0)
     flags, shared = grouped(kept, counts, blocks, False)
     seen = flags.sum(shared, jnp.float32).reshape(state.seen.shape)
     low, high = (bound.reshape(seen.shape) for bound in finite_range(x, counts, blocks))
     if observer.method == "moving_average":
-        rate = jnp.where(seen == 0, 0, jnp.where(state.seen == 0, 1, np.float32(1 - observer.momentum)))
+        # A plain mean at first, or the first batch would outweigh the next hundred. Zeros alone show no range.
+        rate = jnp.maximum(seen / jnp.maximum(state.seen + seen, 1), np.float32(1 - observer.momentum))
+        rate = jnp.where(low == high, 0, jnp.where(state.low == state.high, 1, rate))
         low, high = state.low + rate * (low - state.low), state.high + rate * (high - state.high)
     else:
         low, high = jnp.minimum(state.low, low), jnp.maximum(state.high, high)

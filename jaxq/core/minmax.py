@@ -11,10 +11,20 @@ from jaxq.core.qtype import QType
 from jaxq.core.rounding import divide, round_to_codes, widen
 
 
-def finite_range(x: Array, counts: Shape, blocks: Blocks) -> tuple[Array, Array]:
-    """The range per scale. It includes zero, leaves out NaN and infinities, and has no gradient."""
+def counted(x: Array) -> tuple[Array, Array]:
+    """`x` as float32 with no gradient, and where it counts towards a range.
+
+    NaN and infinities do not. Nor does a type's lowest float, which masks use in place of minus infinity.
+    """
+    limit = np.float32(jnp.finfo(jnp.float16).max if x.dtype == jnp.float16 else 2.0**127)
     x = widen(lax.stop_gradient(x))
-    x, shared = grouped(jnp.where(jnp.isfinite(x), x, 0), counts, blocks)
+    return x, abs(x) < limit
+
+
+def finite_range(x: Array, counts: Shape, blocks: Blocks) -> tuple[Array, Array]:
+    """The range per scale of the values that count. It includes zero."""
+    x, kept = counted(x)
+    x, shared = grouped(jnp.where(kept, x, 0), counts, blocks)
     return x.min(shared, initial=0).reshape(counts), x.max(shared, initial=0).reshape(counts)
 
 

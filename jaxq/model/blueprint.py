@@ -8,12 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxq.core.granularity import Shape
 from jaxq.core.qparams import QParams
 from jaxq.core.qtensor import QTensor, grid_of
-from jaxq.model.grids import Activation, Weight, activation_of
+from jaxq.model.grids import Activation, Weight, activation_of, describe_entry
 from jaxq.model.progress import progress
-from jaxq.model.recipe import Recipe, matches
+from jaxq.model.recipe import Recipe, Spec, matches
 from jaxq.model.trace import Program, Skipped, trace
 from jaxq.model.trees import Split, Structure, split
 
@@ -30,11 +29,12 @@ class Blueprint:
     weights: dict[str, Weight] = dataclasses.field(hash=False)
     activations: dict[str, Activation] = dataclasses.field(hash=False)
     sites: tuple[str, ...] = dataclasses.field(hash=False)
+    uses: dict[str, list[Spec | None]] = dataclasses.field(hash=False)  # see `_uses`
     skipped: tuple[Skipped, ...] = dataclasses.field(hash=False)
 
     def program(self, params: Split, call: Split) -> Program:
         """The model traced for this call, whose shapes and flags may differ from the example's."""
-        program = trace(self.fn, self.recipe, params, self.paths, call, self.weights)
+        program = trace(self.fn, self.recipe, params, self.paths, call, {p: p in self.weights for p in self.uses})
         for site in program.body.sites():
             planned = site.view.path in self.weights
             if site.activations is not None and site.is_static:
@@ -45,16 +45,39 @@ class Blueprint:
                     "Prepare with an example that uses every layer, or add a rule that leaves this site in float."
                 )
         _check_shared_weights(program, self.weights)
+        self._check_uses(program)
         return program
+
+    def _check_uses(self, program: Program) -> None:
+        """Sites are told apart by their order, so with one missing the next would get its grid."""
+        expected = {*program.layouts, *dict(self.skipped)}
+        lost = {path for name, path in program.candidates if name not in expected}
+        for path, found in _uses(program).items():
+            planned = self.uses.get(path, [])
+            if path in lost and planned:
+                raise ValueError(
+                    f"This call would leave a product with {path!r} in float, which the example given to prepare did "
+                    "not. Prepare with a batch of more than one, or add a rule that leaves this weight in float."
+                )
+            alike = len({*found, *planned}) == 1 and all(spec is None or spec.dynamic for spec in found)
+            if found != planned and not alike:
+                raise ValueError(
+                    f"This call has {len(found)} of the sites of {path!r}, where the example given to prepare had "
+                    f"{len(planned)}, so their grids cannot be told apart. Prepare and calibrate a plan for this "
+                    "call, or add a rule that makes their activations dynamic."
+                )
 
     def split_params(self, params: Any) -> Split:
         found = split(params, "params")
         paths = self.paths if found.structure == self.structure else found.structure.paths()
         expected = {path: aval.shape for path, aval in zip(self.paths, self.avals)}
-        _check_shapes("params", dict(zip(paths, map(np.shape, found.arrays))), expected, "Prepare a plan for them")
+        cure = "Prepare a plan for them, with arrays for any Python numbers that jit will trace"
+        _check_shapes("params", dict(zip(paths, map(np.shape, found.arrays))), expected, cure)
         if paths != self.paths:
             raise ValueError("params has its arrays in another order than at prepare. Prepare a plan for them.")
-        return found
+        # A converted weight has no weak type, and the model's results must have the same type with either.
+        weak = (path in self.weights and getattr(x, "weak_type", False) for path, x in zip(paths, found.arrays))
+        return Split([x.astype(x.dtype) if is_weak else x for x, is_weak in zip(found.arrays, weak)], found.structure)
 
     def check_as_prepared(self, params: Split) -> None:
         """A converted model is traced with the example's static leaves, and with its weights' float types."""
@@ -69,11 +92,11 @@ class Blueprint:
     def check_qstate(self, qstate: Any) -> None:
         cure = "Pass what this plan's calibrate returned"
         try:
-            found = {f"{kind}/{name}": np.shape(e["log_scale"]) for kind in qstate for name, e in qstate[kind].items()}
+            found = {f"{kind}/{name}": describe_entry(e) for kind in qstate for name, e in qstate[kind].items()}
         except (TypeError, KeyError, AttributeError, IndexError):
             raise TypeError(f"qstate must be a dict of grids, got {_sketch(qstate)}. {cure}.") from None
-        expected = {f"weights/{path}": weight.counts for path, weight in self.weights.items()}
-        expected |= {f"activations/{name}": a.stack + a.counts for name, a in self.activations.items()}
+        expected = {f"weights/{path}": (str(w.spec.dtype), w.counts) for path, w in self.weights.items()}
+        expected |= {f"activations/{n}": (str(a.spec.dtype), a.stack + a.counts) for n, a in self.activations.items()}
         _check_shapes("qstate", found, expected, cure)
 
     def check_qmodel(self, qmodel: Any) -> None:
@@ -99,12 +122,12 @@ def draw_up(fn: Callable[..., Any], recipe: Recipe, params: Split, call: Split) 
     paths = params.structure.paths()
     if twice := [path for path, count in collections.Counter(paths).items() if count > 1]:
         raise ValueError(f"params has two arrays with the path {twice[0]!r}. Rename a key.")
-    program = trace(fn, recipe, params, paths, call, ())
+    program = trace(fn, recipe, params, paths, call, {})
     if not program.candidates:
         reasons = "".join(f"\n  {site}: {reason}" for site, reason in program.skipped)
         raise ValueError(
             "fn has no dot or convolution with an array of params, so there is nothing to quantize. "
-            f"It is called as fn(params, *args), and must take its weights from there.{reasons}"
+            f"It is called as fn(params, *args), and must multiply its weights as they are stored there.{reasons}"
         )
     for glob, _ in recipe.rules:
         if not any(matches(glob, *candidate) for candidate in program.candidates):
@@ -117,8 +140,16 @@ def draw_up(fn: Callable[..., Any], recipe: Recipe, params: Split, call: Split) 
     _check_shared_weights(program, weights)
     activations = {s.name: activation_of(s, s.activations) for s in sites if s.activations and s.is_static}
     avals = tuple(jax.ShapeDtypeStruct(x.shape, jax.dtypes.canonicalize_dtype(x.dtype, True)) for x in params.arrays)
-    names = tuple(site.name for site in sites)
-    return Blueprint(recipe, paths, fn, params.structure, avals, weights, activations, names, tuple(program.skipped))
+    names, skipped = tuple(site.name for site in sites), tuple(program.skipped)
+    return Blueprint(recipe, paths, fn, params.structure, avals, weights, activations, names, _uses(program), skipped)
+
+
+def _uses(program: Program) -> dict[str, list[Spec | None]]:
+    """For each parameter that is multiplied, the activations of its sites in their order."""
+    uses: dict[str, list[Spec | None]] = {path: [] for _, path in program.candidates}
+    for site in program.body.sites():
+        uses[site.view.path].append(site.activations)
+    return uses
 
 
 def _check_shared_weights(program: Program, weights: dict[str, Weight]) -> None:
@@ -144,7 +175,7 @@ def _sketch(value: Any) -> str:
     return f"a dict with the keys {list(value)[:4]}" if isinstance(value, Mapping) else type(value).__name__
 
 
-def _check_shapes(name: str, found: dict[str, Any], expected: Mapping[str, Shape | str], cure: str) -> None:
+def _check_shapes(name: str, found: dict[str, Any], expected: Mapping[str, Any], cure: str) -> None:
     for key in (*expected, *found):
         if found.get(key) != expected.get(key):
             has, needs = (shapes.get(key, "nothing") for shapes in (found, expected))

@@ -2,6 +2,7 @@
 
 An entry of `qstate` is a dict of float32 arrays: `log_scale` and, unless the grid is symmetric, either a learned
 `zero_point` or a `one_sided` of plus or minus one. Only its sign is read, so weight decay cannot change it.
+The name of the type that it was calibrated for is one more key, with the value None, which optimizers pass over.
 """
 
 import math
@@ -30,7 +31,7 @@ from jaxq.model.views import Groups, as_granularity
 from jaxq.ops.packing import pack
 from jaxq.ops.quantize import quantize
 
-Entry = dict[str, Array]
+Entry = dict[str, Any]
 
 
 class Weight(NamedTuple):
@@ -77,10 +78,16 @@ exp.defjvp(lambda primals, tangents: (exp(*primals), exp(*primals) * tangents[0]
 def _entry(scale: Array, zero_point: Array, spec: Spec, typical: float) -> Entry:
     """Where there were only zeros, make room for values of a `typical` size: on the smallest scale none could grow."""
     blank, half = scale <= MIN_SCALE, 2 ** (spec.dtype.bits - 1)
-    entry = {"log_scale": jnp.log(jnp.where(blank, np.float32(typical / math.sqrt(half - 1)), scale))}
+    scale = jnp.where(blank, np.float32(typical / math.sqrt(half - 1)), scale)
+    entry = {"log_scale": jnp.log(scale), str(spec.dtype): None}
     if not is_symmetric(spec.dtype, spec.symmetric):
         entry["zero_point"] = jnp.where(blank, _middle(spec.dtype), zero_point).astype(jnp.float32)
     return entry
+
+
+def describe_entry(entry: Entry) -> tuple[str, Shape]:
+    """The name of its type, and the shape of its scales."""
+    return "".join(entry.keys() - {"log_scale", "zero_point", "one_sided"}), np.shape(entry["log_scale"])
 
 
 def _middle(dtype: QType) -> int:

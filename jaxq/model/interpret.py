@@ -108,8 +108,9 @@ def _gather(eqn: JaxprEqn, inputs: Sequence[Any]) -> list[Any]:
     ids = jnp.asarray(indices, jnp.int32).reshape(-1)
     inside = jnp.clip(ids, 0, len(table) - 1)
     rows = dequantize(table[inside], out.dtype)
-    if eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
-        fill = jnp.asarray(eqn.params["fill_value"], out.dtype)
+    if (mode := eqn.params["mode"]) != lax.GatherScatterMode.CLIP:  # a row out of range has no gradient
+        filled = mode == lax.GatherScatterMode.FILL_OR_DROP
+        fill = jnp.asarray(eqn.params["fill_value"], out.dtype) if filled else lax.stop_gradient(rows)
         rows = jnp.where(jnp.expand_dims(ids == inside, range(1, rows.ndim)), rows, fill)
     return [rows.reshape(out.shape)]
 

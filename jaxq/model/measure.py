@@ -41,7 +41,10 @@ def measure(blueprint: Blueprint, params: Split, qmodel: dict[str, Any], call: S
     reference, _ = with_only(_NO_SITE, ())
 
     def output_sqnr(found: Array) -> float:
-        return float(sqnr(reference, found)) if reference.size else math.nan
+        if not reference.size:
+            return math.nan
+        ratio = float(sqnr(reference, found))
+        return -math.inf if math.isnan(ratio) else ratio  # a number that became NaN is the worst harm
 
     rows = []
     for number, site, layer in progress(layers, "Measuring each site"):

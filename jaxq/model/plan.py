@@ -5,8 +5,10 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
-from jax import Array
+import jax.numpy as jnp
+from jax import Array, lax
 
+from jaxq.core import checks
 from jaxq.core.combinator import compiled
 from jaxq.core.qtensor import QTensor, stored_codes
 from jaxq.core.route import routes_travel
@@ -16,6 +18,7 @@ from jaxq.model.interpret import run
 from jaxq.model.recipe import Recipe
 from jaxq.model.report import Report
 from jaxq.model.sites import Site
+from jaxq.model.trace import Program
 from jaxq.model.trees import Split, split
 from jaxq.ops.quantize import quantize
 
@@ -88,6 +91,7 @@ class Plan:
         self._blueprint.check_qstate(qstate)
         found = self._blueprint.split_params(params)
         self._blueprint.check_as_prepared(found)
+        _check_finite(self._blueprint, found, qstate)
         return _convert(self._blueprint, found, qstate)
 
     def infer(self, qmodel: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -120,6 +124,22 @@ def _call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Split:
         return split((args, kwargs), "An argument")
 
 
+def _check_finite(blueprint: Blueprint, params: Split, qstate: Any) -> None:
+    """NaN has a code like any number, so a run that diverged would convert to a model that looks sound."""
+    weights = {path: x for path, x in zip(blueprint.paths, params.arrays) if path in blueprint.weights}
+    for keys, x in jax.tree.leaves_with_path({"params": weights, "qstate": qstate}):
+        if (finite := checks.readable(_is_finite(x), wait=True)) is not None and not finite:
+            raise ValueError(
+                f"{jax.tree_util.keystr(keys, simple=True, separator='/')} holds NaN or infinity. "
+                "If training diverged, convert an earlier step."
+            )
+
+
+@jax.jit
+def _is_finite(x: Array) -> Array:
+    return jnp.isfinite(x).all()
+
+
 def _convert(blueprint: Blueprint, params: Split, qstate: Any) -> dict[str, Any]:
     arrays = dict(zip(blueprint.paths, params.arrays))
     for path, weight in blueprint.weights.items():
@@ -131,14 +151,16 @@ def _convert(blueprint: Blueprint, params: Split, qstate: Any) -> dict[str, Any]
     return {"params": arrays, "activations": activations}
 
 
-def _quantized(blueprint: Blueprint, like: Split, qmodel: Any, call: Split) -> Split:
+def _quantized(blueprint: Blueprint, program: Program, qmodel: Any, call: Split) -> list[Any]:
+    # What XLA knew of these, such as a constant zero point, would change how it fuses and rounds the float ops.
+    with routes_travel(True):
+        qmodel = jax.tree.map(lax.optimization_barrier, qmodel)
+
     def visit(site: Site, weight: Any, x: Array, layer: tuple[Array, ...], _: None) -> tuple[Array, None]:
         grid = grids.activation_qparams(site, x, qmodel["activations"], layer)
         return site.product(weight, x if grid is None else quantize(x, grid)), None
 
-    program = blueprint.program(like, call)
-    outputs, _ = run(program.body, [qmodel["params"][path] for path in blueprint.paths] + call.arrays, visit)
-    return Split(outputs, program.output)
+    return run(program.body, [qmodel["params"][path] for path in blueprint.paths] + call.arrays, visit)[0]
 
 
 def _as_given(stored: Any, aval: jax.ShapeDtypeStruct) -> Any:
@@ -152,10 +174,15 @@ def _as_given(stored: Any, aval: jax.ShapeDtypeStruct) -> Any:
 
 @compiled
 def _apply(params: Split, qstate: Any, call: Split, *, blueprint: Blueprint) -> Split:
-    return _quantized(blueprint, params, _convert(blueprint, params, qstate), call)
+    program = blueprint.program(params, call)
+    outputs = _quantized(blueprint, program, _convert(blueprint, params, qstate), call)
+    for output, parameter in program.returned.items():  # state that is handed on must keep the floats that train
+        outputs[output] = params.arrays[parameter]
+    return Split(outputs, program.output)
 
 
 @compiled
 def _infer(qmodel: Any, call: Split, *, blueprint: Blueprint) -> Split:
     like = [_as_given(qmodel["params"][path], aval) for path, aval in zip(blueprint.paths, blueprint.avals)]
-    return _quantized(blueprint, Split(like, blueprint.structure), qmodel, call)
+    program = blueprint.program(Split(like, blueprint.structure), call)
+    return Split(_quantized(blueprint, program, qmodel, call), program.output)

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +14,7 @@ from jaxq.core.route import routes_travel
 from jaxq.model.recipe import Recipe, rule_for
 from jaxq.model.sites import Site, roles
 from jaxq.model.trees import Split, Structure, split
+from jaxq.model.unfuse import unfused
 from jaxq.model.views import Groups, Move, View, is_float, moves_of, shape_of, stored_layout
 
 _PRODUCTS = ("dot_general", "conv_general_dilated", "ragged_dot_general", "scaled_dot")
@@ -37,7 +38,7 @@ class Skipped(NamedTuple):
 class Derived(NamedTuple):
     """A value computed from parameters alone, but not by moving one about."""
 
-    path: str
+    paths: tuple[str, ...]
     how: str
 
 
@@ -75,12 +76,13 @@ class Program(NamedTuple):
     skipped: list[Skipped]
     candidates: list[tuple[str, str]]  # the name and path of all that a rule can match
     layouts: dict[str, tuple[Shape, Groups]]  # by site
+    returned: dict[int, int]  # the outputs that are a parameter itself, and which
 
 
 def trace(
-    fn: Callable[..., Any], recipe: Recipe, params: Split, paths: Sequence[str], call: Split, known: Collection[str]
+    fn: Callable[..., Any], recipe: Recipe, params: Split, paths: Sequence[str], call: Split, known: Mapping[str, bool]
 ) -> Program:
-    """`call` holds the arguments and keyword arguments. `known` are the paths that an earlier trace took as weights."""
+    """`call` holds the arguments and keyword arguments. `known` says which paths an earlier trace quantized."""
     outputs = []
 
     def flat(params: Split, call: Split) -> list[Any]:
@@ -94,10 +96,10 @@ def trace(
     reader = _Reader(recipe, known)
     body, _ = reader.read(jaxpr, origins + [None] * len(call.arrays), 0, None)
     multiplied = {path for _, path in reader.candidates}
-    tables = [
-        Skipped(path, "it is only looked up, never multiplied") for path in reader.tables if path not in multiplied
-    ]
-    return Program(body, outputs[0].structure, reader.skipped + tables, reader.candidates, reader.layouts)
+    skipped = reader.skipped + [Skipped(*pair) for pair in reader.other_uses.items() if pair[0] not in multiplied]
+    given = dict(zip(map(id, jaxpr.jaxpr.invars), range(len(paths))))
+    returned = {i: given[id(var)] for i, var in enumerate(jaxpr.jaxpr.outvars) if id(var) in given}
+    return Program(body, outputs[0].structure, skipped, reader.candidates, reader.layouts, returned)
 
 
 def opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
@@ -116,11 +118,11 @@ def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
 @dataclasses.dataclass
 class _Reader:
     recipe: Recipe
-    known: Collection[str]
+    known: Mapping[str, bool]
     skipped: list[Skipped] = dataclasses.field(default_factory=list)
     candidates: list[tuple[str, str]] = dataclasses.field(default_factory=list)
     layouts: dict[str, tuple[Shape, Groups]] = dataclasses.field(default_factory=dict)
-    tables: dict[str, None] = dataclasses.field(default_factory=dict)
+    other_uses: dict[str, str] = dataclasses.field(default_factory=dict)  # by path, as a reason to stay in float
     uses: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
 
     def read(self, closed: Any, given: Sequence[Origin], depth: int, sealed: str | None) -> tuple[Body, list[Origin]]:
@@ -128,19 +130,24 @@ class _Reader:
         jaxpr, _ = opened(closed)
         origins: dict[Any, Origin] = dict(zip(jaxpr.invars, given))
         from_data = {var for var, origin in origins.items() if origin is None}
+        makers = {var: eqn for eqn in jaxpr.eqns for var in eqn.outvars}
+
+        def origin_of(var: Any) -> Origin:
+            return None if isinstance(var, Literal) else origins.get(var)
+
         steps = []
         for eqn in jaxpr.eqns:
-            found = [None if isinstance(var, Literal) else origins.get(var) for var in eqn.invars]
+            eqn = eqn if sealed else unfused(eqn, makers, lambda var: isinstance(origin_of(var), View))
+            found = list(map(origin_of, eqn.invars))
             step, results = self.step(eqn, found, depth, sealed)
             reads_data = any(not isinstance(var, Literal) and var in from_data for var in eqn.invars)
             if results is None:
-                first = None if reads_data else next(filter(None, found), None)
-                results = [_derived(first, eqn.primitive.name)] * len(eqn.outvars)
+                results = [None if reads_data else _derived(found, eqn.primitive.name)] * len(eqn.outvars)
             if reads_data:
                 from_data.update(var for var, origin in zip(eqn.outvars, results) if origin is None)
             origins.update(zip(eqn.outvars, results))
             steps.append(step)
-        return Body(closed, steps), [None if isinstance(v, Literal) else origins.get(v) for v in jaxpr.outvars]
+        return Body(closed, steps), list(map(origin_of, jaxpr.outvars))
 
     def step(
         self, eqn: JaxprEqn, found: list[Origin], depth: int, sealed: str | None
@@ -152,21 +159,21 @@ class _Reader:
         if isinstance(first, View) and (moves := moves_of(eqn)) is not None:
             return Step(eqn, "view"), [first.then(*made) for made in moves]
         if isinstance(first, View) and name == "gather":
-            self.tables[first.path] = None
+            self.other_uses[first.path] = "it is looked up by index, and never multiplied as it is stored"
             return Step(eqn, "gather"), None
 
         kind = None if params.get("branches_platforms") else _CALLS.get(eqn.primitive)
         inner: list[tuple[Any, Sequence[Origin]]]
         if kind == "scan":
             constants, carried = scan_counts(eqn)
-            inside = found[:constants] + [_derived(origin, "a loop") for origin in found[constants:][:carried]]
+            inside = found[:constants] + [_derived([origin], "a loop") for origin in found[constants:][:carried]]
             for origin, var in list(zip(found, eqn.invars))[constants + carried :]:
                 layer = Move("scan", shape_of(var), shape_of(var)[1:], depth)
                 inside.append(origin.then(layer) if isinstance(origin, View) else origin)
             inner, depth = [(params["jaxpr"], inside)], depth + 1
         elif kind == "while":
             tested, used = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-            carry = [_derived(origin, "a loop") for origin in found[used:]]
+            carry = [_derived([origin], "a loop") for origin in found[used:]]
             self.read(params["cond_jaxpr"], found[:tested] + carry, depth, "the condition of a while loop")
             inner = [(params["body_jaxpr"], found[tested:used] + carry)]
         elif kind == "cond":
@@ -193,11 +200,12 @@ class _Reader:
 
     def site(self, eqn: JaxprEqn, found: list[Origin], sealed: str | None) -> Site | None:
         def rank(side: int) -> tuple[Any, ...]:
-            origin = found[side]
+            origin, shape = found[side], shape_of(eqn.invars[side])
             is_view = isinstance(origin, View)
             is_kernel = side == 1 and eqn.primitive.name != "dot_general"
-            known = isinstance(origin, View) and origin.path in self.known
-            return is_view, origin is not None, is_kernel, known, math.prod(shape_of(eqn.invars[side])), side
+            known = isinstance(origin, View) and self.known.get(origin.path, False)
+            batch_of_one = len(shape) > 2 and shape[0] == 1  # as learned queries are, when broadcast to the example
+            return is_view, origin is not None, is_kernel, known, not batch_of_one, math.prod(shape), side
 
         side = max(0, 1, key=rank)
         origin = found[side]
@@ -207,9 +215,13 @@ class _Reader:
             reason = f"neither operand is a float array of params ({shapes}{place})"
             self.skipped.append(Skipped(self.named(f"({eqn.primitive.name})"), reason))
             return None
-        name = self.named(origin.path if isinstance(origin, View) else f"{origin.path} (computed)")
-        self.candidates.append((name, origin.path))
-        glob, recipe = rule_for(self.recipe, name, origin.path)
+        path, *inputs = origin.paths if isinstance(origin, Derived) else (origin.path,)
+        self.other_uses |= dict.fromkeys(inputs, f"a weight is computed from it and {path}")
+        if isinstance(other := found[1 - side], View):
+            self.other_uses[other.path] = f"it is multiplied by {path}, which is taken as the weight"
+        name = self.named(path if isinstance(origin, View) else f"{path} (computed)")
+        self.candidates.append((name, path))
+        glob, recipe = rule_for(self.recipe, name, path)
         if recipe is None:
             reason = f"the rule {glob!r} leaves it in float"
         elif isinstance(origin, Derived):
@@ -218,16 +230,22 @@ class _Reader:
             reason = f"it is inside {sealed}, which is run as it is"
         elif not (reason := _unsupported(eqn, side)):
             site = Site(name, eqn, side, origin, recipe.weights, recipe.activations)
-            if (layout := stored_layout(origin, site.weight.shape, site.weight_groups())) is not None:
+            if (layout := stored_layout(origin, site.weight.shape, site.weight_groups())) is None:
+                reason = "a reshape scatters the values that would share a scale: use granularity='tensor'"
+            elif self.known.get(path, True):
                 self.layouts[name] = layout
                 return site
-            reason = "a reshape scatters the values that would share a scale: use granularity='tensor'"
+            else:
+                reason = "it stayed in float for the example given to prepare"
         self.skipped.append(Skipped(name, reason))
         return None
 
 
-def _derived(origin: Origin, how: str) -> Derived | None:
-    return Derived(origin.path, how) if isinstance(origin, View) else origin
+def _derived(origins: Iterable[Origin], how: str) -> Derived | None:
+    """What an op called `how` makes of them. The first op to compute keeps the blame."""
+    found = [Derived((origin.path,), how) if isinstance(origin, View) else origin for origin in filter(None, origins)]
+    paths = dict.fromkeys(path for origin in found for path in origin.paths)
+    return Derived(tuple(paths), found[0].how) if found else None
 
 
 def _unsupported(eqn: JaxprEqn, side: int) -> str:

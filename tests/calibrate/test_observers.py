@@ -30,9 +30,18 @@ def test_minmax_in_a_scan(named):
     np.testing.assert_array_equal(q.scale, (peaks if named else peaks.max()) / np.float32(127))
 
 
-def test_moving_average_starts_at_the_first_batch_and_skips_empty_ones():
+def test_moving_average_starts_as_a_mean_and_skips_batches_with_no_range():
     observer = jaxq.Observer(method="moving_average", momentum=0.75)
-    assert observe(observer, [[], [127], [], [np.nan], [635]]).scale == 2
+    assert observe(observer, [[], [127], [], [np.nan], [635]]).scale == 3
+    assert observe(observer, [[0], [127], [0], [127], [127], [635]]).scale == 2
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize("method", ["minmax", "percentile"])
+def test_a_mask_of_the_lowest_float_is_left_out(dtype, method):
+    x, observer = jnp.array([127, 127, jnp.finfo(dtype).min], dtype), jaxq.Observer(method=method)
+    for found in jaxq.choose_qparams(x, method=method), observer.qparams(observer.update(observer.init(), x)):
+        assert found.scale == pytest.approx(1, 0.01)
 
 
 @pytest.mark.parametrize("dtype", [jaxq.qint8, jaxq.quint8])

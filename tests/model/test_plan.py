@@ -14,7 +14,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 import jaxq
 from jaxq import Recipe, Spec
 from jaxq.model.grids import exp
-from tests.model.helpers import INT4, calibrated, minmax, normal, rounded, shipped
+from tests.model.helpers import INT4, calibrated, decibels, minmax, normal, rounded, shipped
 
 W, X = normal(0, 12, 6), normal(1, 5, 12)
 MLP = {"hidden": W, "bias": normal(2, 6), "out": normal(3, 6, 2)}
@@ -75,6 +75,31 @@ def test_closing_over_the_state_changes_no_bit():
     logs = np.linspace(-42, 21, 4001, dtype=np.float32)
     np.testing.assert_allclose(jax.jit(exp)(logs), np.exp(np.float64(logs)), 3e-7)
     np.testing.assert_array_equal(jax.jit(lambda: exp(logs))(), jax.jit(exp)(logs))
+
+
+def test_a_gated_recurrence_ships_bit_for_bit():
+    def fn(w, x):
+        def step(h, x):
+            gate = jax.nn.sigmoid(x @ w[0] + h @ w[1])
+            h = (1 - gate) * jnp.tanh(x @ w[2] + gate * (h @ w[3])) + gate * h
+            return h, h
+
+        return lax.scan(step, jnp.zeros_like(x[0]), x)[1]
+
+    w, x = list(normal(0, 4, 4, 4)), normal(1, 5, 3, 4)
+    plan, qstate = calibrated(fn, w, x)
+    assert decibels(fn(w, x), shipped(plan, w, qstate, x)) > 25
+
+
+def test_a_weight_that_is_handed_on_stays_float():
+    plan, qstate = calibrated(lambda w, x: (x @ w, w), W, X, recipe=Recipe(INT4))
+    np.testing.assert_array_equal(plan.apply(W, qstate, X)[1], W)
+
+
+def test_a_weakly_typed_weight_gives_one_result_type():
+    w, x = jnp.full((12, 6), 0.3), jnp.asarray(X, jnp.bfloat16)
+    plan, qstate = calibrated(dense, w, x)
+    assert plan.apply(w, qstate, x).dtype == shipped(plan, w, qstate, x).dtype
 
 
 def test_grouped_strided_convolution_with_channels_first():
@@ -189,7 +214,10 @@ def test_misuse_of_a_plan():
         (ValueError, "no finite value.*hidden", lambda: plan.calibrate(MLP, [])),
         (TypeError, "batches must be", lambda: plan.calibrate(MLP, X)),
         (TypeError, "qstate must be", lambda: plan.apply(MLP, X)),
-        (ValueError, "qstate does not fit.*out", lambda: plan.apply(MLP, other_state, X)),
+        (ValueError, "qstate does not fit.*qint4", lambda: plan.apply(MLP, other_state, X)),
+        (ValueError, "qstate does not fit.*out", lambda: plan.apply(MLP, calibrated(mlp, MLP, X)[1], X)),
+        (ValueError, "params/hidden holds NaN", lambda: plan.convert(MLP | {"hidden": W * np.nan}, qstate)),
+        (ValueError, "qstate/.* holds NaN", lambda: plan.convert(MLP, jax.tree.map(lambda x: x * np.nan, qstate))),
         (ValueError, "params does not fit.*hidden", lambda: plan.apply(MLP | {"hidden": W.T}, qstate, X)),
         (ValueError, "float type", lambda: plan.convert(jax.tree.map(np.float16, MLP), qstate)),
         (TypeError, "qmodel must be", lambda: plan.infer(MLP, X)),

@@ -44,6 +44,17 @@ def test_the_worst_site_is_judged_at_the_output():
     assert report.worst.site == "loud"
 
 
+def test_a_site_that_makes_a_nan_is_the_worst():
+    def fn(p, x):
+        hidden = x @ p["a"]
+        return hidden / jnp.linalg.norm(hidden, axis=1, keepdims=True) @ p["b"]
+
+    params, x = {"a": normal(0, 8, 8), "b": normal(1, 8, 8)}, normal(2, 2, 8) * np.float32([[1], [1e4]])
+    plan, qstate = calibrated(fn, params, x)
+    worst = plan.report(params, qstate, x).worst
+    assert (worst.site, worst.output_sqnr) == ("a", -np.inf)
+
+
 def test_each_stacked_layer_has_a_row():
     w, x = np.float32([np.eye(8), normal(0, 8, 8), np.eye(8)]), normal(1, 16, 8)
     plan, qstate = calibrated(scanned, w, x, recipe=WEIGHT_ONLY)

@@ -77,6 +77,61 @@ def test_gradients_cross_with_no_flag(name):
     np.testing.assert_allclose(found, jax.jit(jax.grad(lambda w: fn(w, X).sum()))(minmax(w, shared, 7)), atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda w, x: x @ jnp.concatenate([w[0], w[1].T], 1).astype(jnp.bfloat16).astype(x.dtype),
+        lambda w, x: jnp.concatenate([w[0].T, w[1]]) @ x.T,
+        lambda w, x: jnp.einsum("hk,hkn->hn", x[:1], jnp.concatenate([w[0][None], w[1].T[None]], -1)),
+    ],
+)
+def test_concatenated_weights_are_a_site_each(fn):
+    w = [normal(1, 4, 5), normal(2, 2, 4)]
+    plan, qstate = calibrated(fn, w, X, recipe=WEIGHT_ONLY)
+    assert repr(plan) == "Plan of 2 sites: 0, 1"
+    coarse = [minmax(w[0], 0, 7), minmax(w[1], 1, 7)]
+    np.testing.assert_allclose(shipped(plan, w, qstate, X), fn(coarse, X), atol=2e-2)
+    found = jax.grad(lambda w: plan.apply(w, qstate, X).sum())(w)
+    for grad, expected in zip(found, jax.grad(lambda w: fn(w, X).sum())(coarse)):
+        np.testing.assert_allclose(grad, expected, atol=2e-2)
+
+
+@pytest.mark.parametrize("example", [1, 3])
+def test_learned_queries_are_no_weight_at_any_batch_size(example):
+    def fn(p, x):
+        return jnp.broadcast_to(p["queries"], (len(x), 9, 4)) @ p["w"] + x[:, None]
+
+    params = {"queries": normal(1, 9, 4), "w": normal(2, 4, 4)}
+    plan, qstate = calibrated(fn, params, X[:example], recipe=WEIGHT_ONLY)
+    for x in X[:1], X:
+        expected = fn(params | {"w": minmax(params["w"], 0, 7)}, x)
+        np.testing.assert_allclose(shipped(plan, params, qstate, x), expected, atol=1e-5)
+
+
+def test_a_broadcast_weight_does_not_change_sides_with_the_batch():
+    def fn(w, x):
+        return x[:, None] @ jnp.broadcast_to(w, (len(x), 4, 4))
+
+    w = normal(1, 4, 4)
+    plan, qstate = calibrated(fn, w, X)
+    np.testing.assert_allclose(plan.apply(w, qstate, X[:1]), fn(w, X[:1]), atol=1e-5)
+    plan, qstate = calibrated(fn, w, X[:1])
+    with pytest.raises(ValueError, match="batch of more than one"):
+        plan.apply(w, qstate, X)
+
+
+def test_a_missing_use_lends_no_other_its_grid():
+    def towers(w, *inputs):
+        return [x @ w for x in inputs if x is not None]
+
+    w = normal(1, 4, 4)
+    plan, qstate = calibrated(towers, w, X / 100, X)
+    with pytest.raises(ValueError, match="cannot be told apart"):
+        plan.apply(w, qstate, None, X)
+    plan, qstate = calibrated(towers, w, X / 100, X, recipe=WEIGHT_ONLY)
+    np.testing.assert_allclose(plan.apply(w, qstate, None, X)[0], X @ minmax(w, 0, 7), atol=1e-5)
+
+
 def test_a_flat_parameter_is_stored_as_its_matrix():
     w = normal(1, 24)
     plan, qstate = calibrated(lambda w, x: x @ w.reshape(4, 6), w, X, recipe=WEIGHT_ONLY)
@@ -116,6 +171,16 @@ def test_a_tied_embedding_is_one_tensor():
         np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
+def test_a_row_out_of_range_gets_no_gradient():
+    def fn(table, ids):
+        return (table[ids] @ table.T)[:, 0].sum()
+
+    table, ids = normal(1, 4, 4), np.int32([1, 9])
+    plan, qstate = calibrated(fn, table, ids, recipe=WEIGHT_ONLY)
+    expected = jax.grad(fn)(jnp.asarray(minmax(table, 1, 7)), ids)
+    np.testing.assert_allclose(jax.grad(plan.apply)(table, qstate, ids), expected, atol=1e-5)
+
+
 def test_custom_derivatives_survive():
     @jax.custom_vjp
     def reversed_gradient(x):
@@ -148,12 +213,14 @@ def test_every_product_left_in_float_is_named():
     sealed.defjvp(lambda primals, tangents: (sealed(*primals), tangents[0]))
 
     def fn(p, x):
-        x = sealed(x @ p["plain"], p["sealed"]) @ (p["scaled"] * 2)
+        x = sealed(x @ p["plain"], p["sealed"]) @ (p["scaled"] * p["gain"])
+        x += (p["rows"] @ p["plain"])[:3]
         return x @ x.T + p["table"][jnp.arange(3), :3]
 
-    params = dict.fromkeys(["plain", "sealed", "scaled", "table"], normal(1, 4, 4))
+    params = dict.fromkeys(["plain", "sealed", "scaled", "gain", "rows", "table"], normal(1, 4, 4))
     plan, qstate = calibrated(fn, params, X, recipe=WEIGHT_ONLY)
     reasons = dict(plan.report(params, qstate, X).skipped)
-    assert plan.sites == ("plain",) and len(reasons) == 4
+    assert plan.sites == ("plain", "plain#2") and len(reasons) == 6
+    assert "computed from it" in reasons["gain"] and "multiplied by plain" in reasons["rows"]
     assert "custom_jvp" in reasons["sealed"] and "by mul" in reasons["scaled (computed)"]
     assert "looked up" in reasons["table"] and "neither operand" in reasons["(dot_general)"]
