@@ -179,3 +179,13 @@ def test_a_model_switched_to_inference_needs_its_own_plan():
     np.testing.assert_array_equal(
         shipped(jaxq.prepare(fn, frozen, x), frozen, qstate, x), plan.apply(frozen, qstate, x)
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("cell", "kernels"), [(nn.GRUCell, 6), (nn.OptimizedLSTMCell, 8)])
+def test_recurrent_cells(cell, kernels):
+    model, x = nn.RNN(cell(4)), normal(0, 3, 5, 8)
+    params = filled(jax.eval_shape(model.init, KEY, x))
+    plan, qstate = calibrated(model.apply, params, x)
+    assert len(plan.sites) == kernels
+    assert decibels(model.apply(params, x), shipped(plan, params, qstate, x)) > 25

@@ -14,7 +14,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 import jaxq
 from jaxq import Recipe, Spec
 from jaxq.model.grids import exp
-from tests.model.helpers import INT4, calibrated, decibels, minmax, normal, rounded, shipped
+from tests.model.helpers import INT4, calibrated, minmax, normal, rounded, shipped
 
 W, X = normal(0, 12, 6), normal(1, 5, 12)
 MLP = {"hidden": W, "bias": normal(2, 6), "out": normal(3, 6, 2)}
@@ -75,20 +75,6 @@ def test_closing_over_the_state_changes_no_bit():
     logs = np.linspace(-42, 21, 4001, dtype=np.float32)
     np.testing.assert_allclose(jax.jit(exp)(logs), np.exp(np.float64(logs)), 3e-7)
     np.testing.assert_array_equal(jax.jit(lambda: exp(logs))(), jax.jit(exp)(logs))
-
-
-def test_a_gated_recurrence_ships_bit_for_bit():
-    def fn(w, x):
-        def step(h, x):
-            gate = jax.nn.sigmoid(x @ w[0] + h @ w[1])
-            h = (1 - gate) * jnp.tanh(x @ w[2] + gate * (h @ w[3])) + gate * h
-            return h, h
-
-        return lax.scan(step, jnp.zeros_like(x[0]), x)[1]
-
-    w, x = list(normal(0, 4, 4, 4)), normal(1, 5, 3, 4)
-    plan, qstate = calibrated(fn, w, x)
-    assert decibels(fn(w, x), shipped(plan, w, qstate, x)) > 25
 
 
 def test_a_weight_that_is_handed_on_stays_float():
