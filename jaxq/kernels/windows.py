@@ -32,12 +32,20 @@ def _taps(x: Array, axis: int, window: Window) -> list[Array]:
     return [lax.slice_in_dim(x, at * gap, x.shape[axis] - (size - 1 - at) * gap, stride, axis) for at in range(size)]
 
 
+def _side_by_side(taps: list[Array]) -> Array:
+    """A concatenation as a sum of padded parts. Inside a fusion, that is faster for a few parts of whole vectors."""
+    width, others = taps[0].shape[-1], [(0, 0)] * (taps[0].ndim - 1)
+    parts = [jnp.pad(tap, [*others, (i * width, (len(taps) - 1 - i) * width)]) for i, tap in enumerate(taps)]
+    return sum(parts[1:], parts[0])
+
+
 def patches(x: Array, fill: Array, window: Window) -> Array:
     """`[batch, *space, groups, channels]` as `[batch, *space, groups, *window, channels]`."""
-    x = _padded(x, fill, window)
+    x, whole_vectors = _padded(x, fill, window), x.shape[-1] % 16 == 0
     # An axis at a time: XLA repeats the work that made `x` in every tap that reads it.
     for axis in range(len(window.size), 0, -1):
-        x = jnp.concatenate(_taps(x, axis, window), -1)
+        taps = _taps(x, axis, window)
+        x = _side_by_side(taps) if axis > 1 and whole_vectors and len(taps) <= 3 else jnp.concatenate(taps, -1)
     return x.reshape(*x.shape[:-1], *window.size, -1)
 
 

@@ -30,6 +30,7 @@ def numpy_conv(x, kernel, padding, strides=1, lhs_dilation=1, rhs_dilation=1, gr
     "x_shape, x_grid, kernel_shape, kernel_grid, options",
     [
         ((2, 6, 7, 4), {"dtype": quint8}, (3, 3, 4, 9), {}, {"padding": [(1, 1), (1, 1)]}),
+        ((1, 4, 7, 16), {"dtype": quint8}, (2, 3, 16, 3), {}, {"padding": [(0, 1), (2, 1)], "strides": (1, 2)}),
         ((2, 9, 4), {"axis": 0}, (3, 2, 6), {}, {"padding": [(2, -1)], "lhs_dilation": 2, "groups": 2}),
         ((1, 4, 5, 6, 2), {"dtype": qint16}, (2, 1, 2, 2, 3), {}, {"padding": [(0, 1)] * 3, "strides": (1, 2, 3)}),
         ((2, 7, 7, 3), {"axis": 3, "dtype": quint8}, (3, 3, 1, 6), {}, {"padding": [(2, 0)] * 2, "groups": 3}),
