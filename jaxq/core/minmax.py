@@ -16,9 +16,9 @@ def counted(x: Array) -> tuple[Array, Array]:
 
     NaN and infinities do not. Nor does a type's lowest float, which masks use in place of minus infinity.
     """
-    limit = np.float32(jnp.finfo(jnp.float16).max if x.dtype == jnp.float16 else 2.0**127)
+    mask = np.float32(jnp.finfo(jnp.float16).min if x.dtype == jnp.float16 else -(2.0**127))
     x = widen(lax.stop_gradient(x))
-    return x, abs(x) < limit
+    return x, (x > mask) & (x < np.float32(np.inf))
 
 
 def finite_range(x: Array, counts: Shape, blocks: Blocks) -> tuple[Array, Array]:
