@@ -250,8 +250,9 @@ def read_codes(q: QTensor, index: tuple[np.ndarray, ...]) -> np.ndarray | None:
 
 def grid_of(q: QTensor) -> Grid:
     dtype, blocks, multiplier_bits, *_ = q._static
+    shape = q.shape
     for leaf in q._leaves:
-        if not granularity.fits(leaf.shape, blocks, q.shape):
+        if not granularity.fits(leaf.shape, blocks, shape):
             raise ValueError(
                 f"This QTensor's scales of shape {leaf.shape} do not fit its data of shape {q.shape}. "
                 "Map or shard a tensor with its scales: see jaxq.batched and jaxq.partition_specs."

@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from jaxq.core import checks
 from jaxq.core.qparams import QParams
 from jaxq.core.qtensor import QTensor, grid_of
 from jaxq.model.grids import Activation, Weight, activation_of, describe_entry
@@ -89,6 +91,16 @@ class Blueprint:
                 "inference flag, which infer would not see. Prepare a plan with these params: qstate fits it too."
             )
 
+    def check_finite(self, params: Split, qstate: Any) -> None:
+        """NaN has a code like any number, so a run that diverged would convert to a model that looks sound."""
+        weights = {path: x for path, x in zip(self.paths, params.arrays) if path in self.weights}
+        for keys, x in jax.tree.leaves_with_path({"params": weights, "qstate": qstate}):
+            if (finite := checks.readable(_is_finite(x), wait=True)) is not None and not finite:
+                raise ValueError(
+                    f"{jax.tree_util.keystr(keys, simple=True, separator='/')} holds NaN or infinity. "
+                    "If training diverged, convert an earlier step."
+                )
+
     def check_qstate(self, qstate: Any) -> None:
         cure = "Pass what this plan's calibrate returned"
         try:
@@ -169,6 +181,11 @@ def calls(batches: Iterable[Any], kwargs: dict[str, Any], description: str) -> I
         raise TypeError(f"batches must be an iterable of argument tuples, got {_sketch(batches)}. Write [(x,)].")
     for batch in progress(batches, description):
         yield split((tuple(batch) if isinstance(batch, tuple | list) else (batch,), kwargs), "batches")
+
+
+@jax.jit
+def _is_finite(x: jax.Array) -> jax.Array:
+    return jnp.isfinite(x).all()
 
 
 def _sketch(value: Any) -> str:

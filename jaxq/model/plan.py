@@ -5,10 +5,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxq.core import checks
 from jaxq.core.combinator import compiled
 from jaxq.core.qtensor import QTensor, stored_codes
 from jaxq.core.route import routes_travel
@@ -91,7 +89,7 @@ class Plan:
         self._blueprint.check_qstate(qstate)
         found = self._blueprint.split_params(params)
         self._blueprint.check_as_prepared(found)
-        _check_finite(self._blueprint, found, qstate)
+        self._blueprint.check_finite(found, qstate)
         return _convert(self._blueprint, found, qstate)
 
     def infer(self, qmodel: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -122,22 +120,6 @@ class Plan:
 def _call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Split:
     with routes_travel(True):
         return split((args, kwargs), "An argument")
-
-
-def _check_finite(blueprint: Blueprint, params: Split, qstate: Any) -> None:
-    """NaN has a code like any number, so a run that diverged would convert to a model that looks sound."""
-    weights = {path: x for path, x in zip(blueprint.paths, params.arrays) if path in blueprint.weights}
-    for keys, x in jax.tree.leaves_with_path({"params": weights, "qstate": qstate}):
-        if (finite := checks.readable(_is_finite(x), wait=True)) is not None and not finite:
-            raise ValueError(
-                f"{jax.tree_util.keystr(keys, simple=True, separator='/')} holds NaN or infinity. "
-                "If training diverged, convert an earlier step."
-            )
-
-
-@jax.jit
-def _is_finite(x: Array) -> Array:
-    return jnp.isfinite(x).all()
 
 
 def _convert(blueprint: Blueprint, params: Split, qstate: Any) -> dict[str, Any]:

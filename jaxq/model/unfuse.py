@@ -7,8 +7,8 @@ import jax
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, Literal
 
-from jaxq.model.sites import roles
 from jaxq.model.views import dtype_of, shape_of
+from jaxq.ops.product import free_axes
 
 
 def unfused(eqn: JaxprEqn, makers: dict[Any, JaxprEqn], is_weight: Callable[[Any], bool]) -> JaxprEqn:
@@ -33,9 +33,11 @@ def _concatenation(var: Any, makers: dict[Any, JaxprEqn]) -> JaxprEqn | None:
 
 def _result_axis(eqn: JaxprEqn, side: int, axis: int) -> int | None:
     """Where an operand's axis lands in the result, unless it is contracted or is a batch axis."""
-    batch = eqn.params["dimension_numbers"][1][side]
-    free = [i for i in roles(eqn, side).channels if i not in batch]
-    return (len(roles(eqn, 0).channels) if side else len(batch)) + free.index(axis) if axis in free else None
+    contracted, batch = eqn.params["dimension_numbers"]
+    free = [free_axes(len(shape_of(eqn.invars[i])), contracted[i], batch[i]) for i in (0, 1)]
+    if axis not in free[side]:
+        return None
+    return len(batch[0]) + (len(free[0]) if side else 0) + free[side].index(axis)
 
 
 def _call_per_part(eqn: JaxprEqn, side: int, parts: list[Any], axis: int) -> JaxprEqn:
