@@ -1,5 +1,6 @@
 """A product with concatenated weights, as in a fused LSTM cell, rewritten as one product for each of them."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,19 +17,21 @@ def unfused(eqn: JaxprEqn, makers: dict[Any, JaxprEqn], is_weight: Callable[[Any
     if eqn.primitive.name != "dot_general" or jax.sharding.get_abstract_mesh().explicit_axes:
         return eqn
     for side in 1, 0:
-        joined = _concatenation(eqn.invars[side], makers)
+        joined, casts = _concatenation(eqn.invars[side], makers)
         if joined is None or not all(map(is_weight, joined.invars)) or is_weight(eqn.invars[1 - side]):
             continue
         if (axis := _result_axis(eqn, side, joined.params["dimension"])) is not None:
-            return _call_per_part(eqn, side, joined.invars, axis)
+            return _call_per_part(eqn, side, joined.invars, casts, axis)
     return eqn
 
 
-def _concatenation(var: Any, makers: dict[Any, JaxprEqn]) -> JaxprEqn | None:
+def _concatenation(var: Any, makers: dict[Any, JaxprEqn]) -> tuple[JaxprEqn | None, list[Any]]:
+    """The concatenation that made `var`, if one did, and the types that it has been cast to since."""
     maker = None if isinstance(var, Literal) else makers.get(var)
     if maker is not None and maker.primitive.name == "convert_element_type":
-        return _concatenation(maker.invars[0], makers)
-    return maker if maker is not None and maker.primitive.name == "concatenate" else None
+        joined, casts = _concatenation(maker.invars[0], makers)
+        return joined, [*casts, dtype_of(var)]
+    return (maker if maker is not None and maker.primitive.name == "concatenate" else None), []
 
 
 def _result_axis(eqn: JaxprEqn, side: int, axis: int) -> int | None:
@@ -40,9 +43,9 @@ def _result_axis(eqn: JaxprEqn, side: int, axis: int) -> int | None:
     return len(batch[0]) + (len(free[0]) if side else 0) + free[side].index(axis)
 
 
-def _call_per_part(eqn: JaxprEqn, side: int, parts: list[Any], axis: int) -> JaxprEqn:
+def _call_per_part(eqn: JaxprEqn, side: int, parts: list[Any], casts: list[Any], axis: int) -> JaxprEqn:
     def products(x: Array, *weights: Array) -> Array:
-        cast = (weight.astype(dtype_of(eqn.invars[side])) for weight in weights)
+        cast = (functools.reduce(lax.convert_element_type, casts, weight) for weight in weights)
         return lax.concatenate([eqn.primitive.bind(*((x, w) if side else (w, x)), **eqn.params) for w in cast], axis)
 
     operands = [eqn.invars[1 - side], *parts]

@@ -224,3 +224,12 @@ def test_every_product_left_in_float_is_named():
     assert "computed from it" in reasons["gain"] and "multiplied by plain" in reasons["rows"]
     assert "custom_jvp" in reasons["sealed"] and "by mul" in reasons["scaled (computed)"]
     assert "looked up" in reasons["table"] and "neither operand" in reasons["(dot_general)"]
+
+
+def test_concatenated_weights_keep_every_cast():
+    def fn(w, x):
+        return x @ jnp.concatenate(w, 1).astype(jnp.int32).astype(x.dtype)
+
+    w = [normal(1, 4, 5, scale=3), normal(2, 4, 2, scale=3)]
+    plan, qstate = calibrated(fn, w, X, recipe=WEIGHT_ONLY)
+    np.testing.assert_allclose(plan.apply(w, qstate, X), X @ np.trunc(np.concatenate(w, 1)), atol=1e-5)
