@@ -61,6 +61,14 @@ def field(packed: Array, dtype: QType, index: int | Array) -> Array:
     return shift(on_top, np.int32(32 - width))
 
 
+def byte_field(packed: Array, dtype: QType, index: int) -> Array:
+    """`field` without leaving 8 bits, which a CPU is slow at but a GPU's compiler takes for the cheaper."""
+    width = 8 // codes_per_byte(dtype)
+    if not dtype.signed:
+        return (packed >> width * index) & (2**width - 1)
+    return (lax.bitcast_convert_type(packed, jnp.int8) << (8 - width * (index + 1))) >> (8 - width)
+
+
 def unpack_codes(packed: Array, dtype: QType, packing: Packing) -> Array:
     axis, count = packing.axis % packed.ndim, codes_per_byte(dtype)
     index = jnp.arange(count, dtype=jnp.int32).reshape([-1 if i == axis + 1 else 1 for i in range(packed.ndim + 1)])

@@ -33,6 +33,15 @@ def settle_finite(x: Array) -> Array:
 settle_finite.defjvp(lambda primals, tangents: (settle_finite(*primals), tangents[0]))
 
 
+@jax.custom_jvp
+def settle_saturating(x: Array) -> Array:
+    """`settle` for an `x` that may saturate. It reads `x` once, as every step must that is to join a GPU's dot."""
+    return jnp.minimum(x, _HUGE)
+
+
+settle_saturating.defjvp(lambda primals, tangents: (settle_saturating(*primals), tangents[0]))
+
+
 def widen(x: Any) -> Array:
     """`x` as float32, keeping the rounding of a half-precision type, which XLA is free to skip."""
     x = jnp.asarray(x)
@@ -63,6 +72,19 @@ def round_to_codes(steps: Array, zero_point: Array, dtype: QType) -> Array:
     bits_of_code_zero = _ROUNDER.view(np.int32) - zero_point
     bits = jnp.minimum(jnp.maximum(bits, bits_of_code_zero + dtype.qmin), bits_of_code_zero + dtype.qmax)
     return (bits - bits_of_code_zero).astype(storage_dtype(dtype))
+
+
+def quantize_in_dot(x: Array, scale: Array, zero_point: Array, dtype: QType) -> Array:
+    """`round_to_codes(divide(x, scale), ...)` for types that fill their storage, as XLA fuses it into a GPU's dot.
+
+    That takes steps that each read the one before once, and eight operands in all, constants included. So the grid
+    is one array, and the casts do the clamping: they saturate, and make NaN zero. It needs JAX 0.12, which keeps a
+    division by a scalar.
+    """
+    scale, zero_point = lax.optimization_barrier(jnp.stack(jnp.broadcast_arrays(scale, zero_point.astype(jnp.float32))))
+    scaled = lax.reduce_precision(x, 8, 23) / scale  # or a division that made `x` would join this one
+    codes = (jnp.round(scaled).astype(jnp.int32).astype(jnp.float32) + zero_point).astype(storage_dtype(dtype))
+    return lax.optimization_barrier(codes)  # the next op would bring more operands
 
 
 def saturate(integers: Array, low: int, high: int) -> Array:

@@ -15,17 +15,16 @@ from jaxq.kernels.matrix import Matrix, stacked_dot
 # The int32 sums for two int8 matrices, with their zero points.
 ByteProduct: TypeAlias = Callable[[Matrix, Matrix], Array]
 
-_MAX_DEPTH = 2**15  # 255 * 255 * 2**15 < 2**31
+MAX_DEPTH = 2**15  # 255 * 255 * 2**15 < 2**31
 _MAX_PARTIAL_SUMS = 2**24
-
-
-def _as_columns(leaf: Array, m: Matrix) -> Array:
-    return leaf.mT if m.depth_axis == -1 else leaf
 
 
 def _centred(product: Array, a_sums: Array, b_sums: Array, a: Matrix, b: Matrix) -> Array:
     # A step may wrap, but the result fits int32, so it is right.
-    return product - a.zero_point * b_sums - _as_columns(b.zero_point, b) * (a_sums - a.depth * a.zero_point)
+    for term in a.zero_point * b_sums, b.as_columns(b.zero_point) * (a_sums - a.depth * a.zero_point):
+        # A GPU's dot takes in the steps that follow it only if they read ready-made vectors.
+        product -= lax.optimization_barrier(term) if 1 in term.shape[-2:] else term
+    return product
 
 
 def cpu_byte_product(a: Matrix, b: Matrix) -> Array:
@@ -51,31 +50,41 @@ def cpu_byte_product(a: Matrix, b: Matrix) -> Array:
     if a.rows > 32:
         product, b_sums = stacked_dot(left, right, b.depth_axis, jnp.int32), sums(right, b, a).mT
     else:  # reading b is the whole cost, so do it once
-        both = stacked_dot(jnp.concatenate([left, ones[..., :1, :]], -2), right, b.depth_axis, jnp.int32)
-        product, b_sums = both[..., :-1, :], both[..., -1:, :]
+        product, b_sums = _with_column_sums(lambda left: stacked_dot(left, right, b.depth_axis, jnp.int32), left)
     return _centred(product, sums(left, a, b), b_sums, a, b)
 
 
 def aligned_byte_product(a: Matrix, b: Matrix) -> Array:
     """Matrix units take sizes in multiples of 16. Zeros add nothing to a dot."""
-    left, right = (jnp.pad(m.codes, [(0, 0), *((0, -n % 16) for n in m.codes.shape[1:])]) for m in (a, b))
-    product = stacked_dot(left, right, b.depth_axis, jnp.int32)[:, : a.rows, : b.rows]
-    a_sums, b_sums = (m.codes.sum(m.depth_axis, jnp.int32, keepdims=True) for m in (a, b))
-    return _centred(product, a_sums, _as_columns(b_sums, b), a, b)
+
+    def dot(left: Array) -> Array:
+        padded = (jnp.pad(x, [(0, 0), *((0, -n % 16) for n in x.shape[1:])]) for x in (left, b.codes))
+        return stacked_dot(next(padded), next(padded), b.depth_axis, jnp.int32)[:, : left.shape[1], : b.rows]
+
+    if 16 * a.rows > a.depth:
+        product, b_sums = dot(a.codes), b.as_columns(b.codes.sum(b.depth_axis, jnp.int32, keepdims=True))
+    else:  # writing the sums out costs less than reading b twice
+        product, b_sums = _with_column_sums(dot, a.codes)
+    return _centred(product, a.codes.sum(-1, jnp.int32, keepdims=True), b_sums, a, b)
+
+
+def _with_column_sums(dot: Callable[[Array], Array], left: Array) -> tuple[Array, Array]:
+    """`dot(left)`, and from one more row of ones the sums of the other operand."""
+    both = dot(jnp.concatenate([left, jnp.ones_like(left[..., :1, :])], -2))
+    return both[..., :-1, :], both[..., -1:, :]
 
 
 def _signed_bytes(m: Matrix) -> list[tuple[int, Matrix]]:
     """(shift, int8 matrix) pairs, where `codes - zero_point` is the sum of each one's, shifted."""
-    m = m.unpacked()
-    if m.codes.dtype == jnp.int8:
-        return [(0, m)]
+    if m.dtype.bits <= 8:
+        return [(0, m.signed_bytes())]
 
     def part(shift: int, offset: int) -> tuple[int, Matrix]:
         # An unsigned byte moves down by 128, and so does its zero point.
         byte = m.map(lambda x: (((x.astype(jnp.int32) >> shift) - offset) << 24) >> 24)
         return shift, Matrix(byte.codes.astype(jnp.int8), byte.zero_point, None, qint8, m.depth_axis)
 
-    return [part(0, 128)] + ([part(8, 0 if m.dtype.signed else 128)] if m.dtype.bits > 8 else [])
+    return [part(0, 128), part(8, 0 if m.dtype.signed else 128)]
 
 
 def _in_blocks(m: Matrix, size: int) -> Matrix:
@@ -110,10 +119,10 @@ def exact_product(a: Matrix, b: Matrix, byte_product: ByteProduct) -> Array:
     for a_shift, a_byte in _signed_bytes(a):
         for b_shift, b_byte in _signed_bytes(b):
             shift = a_shift + b_shift
-            if a.depth <= _MAX_DEPTH:
+            if a.depth <= MAX_DEPTH:
                 terms.append((shift, byte_product(a_byte, b_byte)))
                 continue
-            a_parts, b_parts = (_merge_stacks(_in_blocks(m, _MAX_DEPTH)) for m in (a_byte, b_byte))
+            a_parts, b_parts = (_merge_stacks(_in_blocks(m, MAX_DEPTH)) for m in (a_byte, b_byte))
             parts = byte_product(a_parts, b_parts).reshape(-1, len(a.codes), a.rows, b.rows)
             terms += [(shift, (parts & 0xFFFF).sum(0, jnp.int32)), (shift + 16, (parts >> 16).sum(0, jnp.int32))]
     return terms[0][1].astype(jnp.float32) if len(terms) == 1 else _combine(terms)
@@ -134,7 +143,7 @@ def blocked_product(a: Matrix, b: Matrix, block: int, byte_product: ByteProduct)
     def scaled(a: Matrix, b: Matrix) -> Array:
         total = exact_product(a, b, byte_product)
         total = total if a.scale is None else total * a.scale
-        return total if b.scale is None else total * _as_columns(b.scale, b)
+        return total if b.scale is None else total * b.as_columns(b.scale)
 
     shape = (len(a.codes), a.rows, b.rows)
     a, b = _in_blocks(a, block), _in_blocks(b, block)

@@ -1,16 +1,17 @@
 """The form in which kernels take a quantized operand."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxq.core.granularity import block_count, spread
 from jaxq.core.packing import Packing, codes_per_byte, field, unpack_codes
-from jaxq.core.qtype import QType
+from jaxq.core.qtype import QType, qint8
 from jaxq.core.rounding import subtract_zero_point
 
 _STATIC = {"static": True}
@@ -76,6 +77,16 @@ class Matrix:
         )
         return dataclasses.replace(part, packed_axis=None, block=max(1, self.block // (step if along_depth else 1)))
 
+    def signed_bytes(self) -> "Matrix":
+        """The same values as unpacked int8 codes, for types of up to 8 bits."""
+        whole = self.unpacked()
+        codes, zero_point = as_signed_bytes(whole.codes, whole.zero_point, self.dtype)
+        return dataclasses.replace(whole, codes=codes, zero_point=zero_point, dtype=qint8)
+
+    def as_columns(self, leaf: Array) -> Array:
+        """A leaf with the rows last, as they are in a product's result."""
+        return leaf.mT if self.depth_axis == -1 else leaf
+
     def depth_last(self) -> "Matrix":
         whole = self.unpacked()
         return whole if self.depth_axis == -1 else dataclasses.replace(whole.map(lambda x: x.mT), depth_axis=-1)
@@ -98,9 +109,23 @@ class Matrix:
         return whole if self.scale is None else whole * self.per_code(self.scale)
 
 
-def stacked_dot(x: Array, w: Array, depth_axis: int, dtype: Any = jnp.float32) -> Array:
-    """`[..., m, depth]` times `w`, giving `[..., m, rows]`, with no precision given up."""
+def as_signed_bytes(codes: Array, zero_point: Array, dtype: QType) -> tuple[Array, Array]:
+    """Codes of up to 8 bits as int8, with the zero point that keeps their values."""
+    codes = lax.bitcast_convert_type(codes, jnp.int8)
+    # Of the ways to move a byte down by 128, an addition is the one that XLA always fuses into a GPU's dot.
+    return (codes + np.int8(-128), zero_point - 128) if dtype.qmax > 127 else (codes, zero_point)
+
+
+def stacked_dot(x: Array, w: Array, depth_axis: int, dtype: Any = jnp.float32, full_precision: bool = True) -> Array:
+    """`[..., m, depth]` times `w`, giving `[..., m, rows]`.
+
+    Without `full_precision`, float32 operands follow `jax.default_matmul_precision`.
+    """
     stack = tuple(range(x.ndim - 2))
     dimensions = ((x.ndim - 1,), (w.ndim + depth_axis,)), (stack, stack)
-    precision = lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
+    precision = lax.Precision.HIGHEST if full_precision and x.dtype == jnp.float32 else None
     return lax.dot_general(x, w, dimensions, precision, dtype)
+
+
+def total(terms: Sequence[Array]) -> Array:
+    return sum(terms[1:], terms[0])

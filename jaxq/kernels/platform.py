@@ -2,43 +2,43 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from jaxq.kernels import integer, weight_only
+from jaxq.kernels import integer, weight_only_accelerator, weight_only_cpu
 from jaxq.kernels.devices import may_be_split
 from jaxq.kernels.matrix import Matrix
 
-_SHORTEST_INTEGER_BLOCK = 16
+T = TypeVar("T")
 _CACHE = 2**22  # bytes
 
 
 def cpu_product(x: Matrix | Array, w: Matrix) -> Array:
     if not isinstance(x, Matrix):
-        return weight_only.cpu_product(x, w)
+        return weight_only_cpu.cpu_product(x, w)
     if x.scale is None and w.scale is None:
         return integer.exact_product(x, w, integer.cpu_byte_product)
     # Block scales make the sum a float one anyway, and short integer dots are several times slower here.
-    return weight_only.cpu_product(x.values(), w)
+    return weight_only_cpu.cpu_product(x.values(), w)
 
 
-def accelerator_product(x: Matrix | Array, w: Matrix) -> Array:
-    if not isinstance(x, Matrix):
-        return weight_only.fused_product(x, w)
+def accelerator_integer_product(x: Matrix, w: Matrix) -> Array:
     if x.scale is None and w.scale is None:
         return integer.exact_product(x, w, integer.aligned_byte_product)
     block = math.gcd(*(m.block for m in (x, w) if m.scale is not None))
-    if block < _SHORTEST_INTEGER_BLOCK:
-        return weight_only.fused_product(x.values(), w)
+    if block < weight_only_accelerator.SHORTEST_DOT:
+        return weight_only_accelerator.float32_product(x.values(), w)
     return integer.blocked_product(x, w, block, integer.aligned_byte_product)
 
 
-def choose(*args: Any, cpu: Callable[..., Array], accelerator: Callable[..., Array]) -> Array:
-    return lax.platform_dependent(*args, cpu=cpu, default=accelerator)
+def choose(*args: Any, cpu: Callable[..., T], accelerator: Callable[..., T], **by_platform: Callable[..., T]) -> T:
+    """`accelerator` serves every platform that is not named, as `cuda` and `tpu` may be."""
+    named = {name: fn for name, fn in {"cpu": cpu, **by_platform}.items() if fn is not accelerator}
+    return lax.platform_dependent(*args, default=accelerator, **named) if named else accelerator(*args)
 
 
 def in_cached_batches(fn: Callable[[Array], Array], x: Array, scratch_bytes: int) -> Array:
@@ -61,7 +61,10 @@ def in_cached_batches(fn: Callable[[Array], Array], x: Array, scratch_bytes: int
 @custom_vmap
 def product(x: Matrix | Array, w: Matrix) -> Array:
     """`x`, shaped `[stack, m, depth]`, times `w`: float32 `[stack, m, rows]`. It has no gradient."""
-    return choose(x, w, cpu=cpu_product, accelerator=accelerator_product)
+    if isinstance(x, Matrix):
+        return choose(x, w, cpu=cpu_product, accelerator=accelerator_integer_product)
+    cuda, other = weight_only_accelerator.cuda_product, weight_only_accelerator.dot_product
+    return choose(x, w, cpu=cpu_product, cuda=cuda, accelerator=other)
 
 
 @product.def_vmap

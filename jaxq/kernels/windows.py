@@ -32,10 +32,18 @@ def _taps(x: Array, axis: int, window: Window) -> list[Array]:
     return [lax.slice_in_dim(x, at * gap, x.shape[axis] - (size - 1 - at) * gap, stride, axis) for at in range(size)]
 
 
-def _side_by_side(taps: list[Array]) -> Array:
+def taps(x: Array, window: Window) -> list[Array]:
+    """For each place in the window, in row-major order, what it sees of padded `x` at every output."""
+    found = [x]
+    for axis in range(1, len(window.size) + 1):
+        found = [tap for part in found for tap in _taps(part, axis, window)]
+    return found
+
+
+def _side_by_side(seen: list[Array]) -> Array:
     """A concatenation as a sum of padded parts. Inside a fusion, that is faster for a few parts of whole vectors."""
-    width, others = taps[0].shape[-1], [(0, 0)] * (taps[0].ndim - 1)
-    parts = [jnp.pad(tap, [*others, (i * width, (len(taps) - 1 - i) * width)]) for i, tap in enumerate(taps)]
+    width, others = seen[0].shape[-1], [(0, 0)] * (seen[0].ndim - 1)
+    parts = [jnp.pad(tap, [*others, (i * width, (len(seen) - 1 - i) * width)]) for i, tap in enumerate(seen)]
     return sum(parts[1:], parts[0])
 
 
@@ -44,8 +52,8 @@ def patches(x: Array, fill: Array, window: Window) -> Array:
     x, whole_vectors = _padded(x, fill, window), x.shape[-1] % 16 == 0
     # An axis at a time: XLA repeats the work that made `x` in every tap that reads it.
     for axis in range(len(window.size), 0, -1):
-        taps = _taps(x, axis, window)
-        x = _side_by_side(taps) if axis > 1 and whole_vectors and len(taps) <= 3 else jnp.concatenate(taps, -1)
+        seen = _taps(x, axis, window)
+        x = _side_by_side(seen) if axis > 1 and whole_vectors and len(seen) <= 3 else jnp.concatenate(seen, -1)
     return x.reshape(*x.shape[:-1], *window.size, -1)
 
 
@@ -58,8 +66,5 @@ def depthwise_sum(x: Array, zero_point: Array, kernel: Array, window: Window) ->
     table = jnp.concatenate([kernel, kernel.sum(0, jnp.int32, keepdims=True)])
     x, table = lax.optimization_barrier((_padded(x, zero_point, window), table))
     table = jnp.expand_dims(table, range(1, x.ndim))
-    taps = [x]
-    for axis in range(1, len(window.size) + 1):
-        taps = [tap for part in taps for tap in _taps(part, axis, window)]
-    terms = (tap.astype(jnp.int32) * weights for tap, weights in zip(taps, table))
+    terms = (tap.astype(jnp.int32) * weights for tap, weights in zip(taps(x, window), table))
     return sum(terms, -zero_point * table[-1]).astype(jnp.float32)

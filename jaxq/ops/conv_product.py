@@ -1,5 +1,6 @@
-"""The value of a channels-last convolution with a quantized kernel, as a product or a sum of taps."""
+"""The value of a channels-last convolution with a quantized kernel, as XLA's own, a product or a sum of taps."""
 
+import functools
 import math
 from typing import Any
 
@@ -10,7 +11,8 @@ from jaxq.core.combinator import integer_parts
 from jaxq.core.qtensor import QTensor, assemble, codes_of, grid_of
 from jaxq.core.qtype import qint8
 from jaxq.core.rounding import settle
-from jaxq.kernels.platform import in_cached_batches
+from jaxq.kernels import native_conv, platform
+from jaxq.kernels.matrix import as_signed_bytes
 from jaxq.kernels.windows import Window, depthwise_sum, patches
 from jaxq.ops.product import contract, expanded
 
@@ -27,11 +29,37 @@ def convolve(x: Any, kernel: QTensor, window: Window, groups: int) -> Array:
     one_scale_per_sum = all(n == 1 for n in grid_of(kernel).counts[:-1])
     if kernel.shape[-2] == 1 and bytes_only and one_scale_per_sum and math.prod(window.size) <= _MOST_UNROLLED_TAPS:
         return _depthwise_conv(x, kernel, window)
+    over_patches = functools.partial(_patch_conv, window=window, groups=groups)
+    if not (groups == 1 and bytes_only and one_scale_per_sum and grid_of(x).counts[-1] == 1):
+        return over_patches(x, kernel)
+    native = functools.partial(_native_conv, window=window)
+    on_cudnn = native_conv.suits_cudnn(kernel.shape, window, x.dtype, kernel.dtype)
+    return platform.choose(
+        x,
+        kernel,
+        cpu=native if native_conv.suits_cpu(kernel.shape, window) else over_patches,
+        cuda=functools.partial(native, as_float=True) if on_cudnn else over_patches,
+        accelerator=over_patches,
+    )
+
+
+def _native_conv(x: QTensor, kernel: QTensor, window: Window, as_float: bool = False) -> Array:
+    x_grid, kernel_grid = (grid_of(q).spread(q.shape) for q in (x, kernel))
+    total = native_conv.native_sums(
+        *as_signed_bytes(codes_of(x), x_grid.zero_point, x.dtype),
+        *as_signed_bytes(codes_of(kernel), kernel_grid.zero_point, kernel.dtype),
+        window,
+        as_float,
+    )
+    return settle(total * settle(x_grid.scale * kernel_grid.scale))
+
+
+def _patch_conv(x: QTensor, kernel: QTensor, window: Window, groups: int) -> Array:
     x, kernel = _split_channels(x, groups), _split_channels(kernel, groups)
     if (grid := grid_of(x)).counts[0] != 1:
         return _conv_over_patches(x, kernel, window)
     patch_bytes = math.prod(x.shape[1:]) * math.prod(window.size) // math.prod(window.strides) + 1
-    return in_cached_batches(
+    return platform.in_cached_batches(
         lambda codes: _conv_over_patches(assemble(codes, grid), kernel, window), codes_of(x), patch_bytes
     )
 
@@ -62,8 +90,9 @@ def _split_channels(q: QTensor, groups: int) -> QTensor:
 def _conv_over_patches(x: QTensor, kernel: QTensor, window: Window) -> Array:
     """A dot is the one integer form that every platform has."""
     codes, grid = codes_of(x), grid_of(x).spread(x.shape, tuple(range(x.ndim - 1)))
-    if codes.dtype == jnp.uint8:  # the dot wants signed bytes, and there are fewer now than in the patches
-        codes, grid = (codes ^ 128).astype(jnp.int8), grid._replace(zero_point=grid.zero_point - 128, dtype=qint8)
+    if x.dtype.bits <= 8:  # the dot wants signed bytes, and there are fewer now than in the patches
+        codes, zero_point = as_signed_bytes(codes, grid.zero_point, x.dtype)
+        grid = grid._replace(zero_point=zero_point, dtype=qint8)
     seen = patches(codes, grid.spread(x.shape).zero_point, window)
     grid = grid.map(lambda leaf: jnp.expand_dims(leaf, range(x.ndim - 1, seen.ndim - 1)))
     return _times_kernel(assemble(seen, grid), kernel)

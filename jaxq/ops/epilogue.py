@@ -5,14 +5,16 @@ from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxq.core import checks
-from jaxq.core.combinator import as_operand, finish, output_qparams, real
-from jaxq.core.qparams import QParams
-from jaxq.core.qtensor import QTensor, route_of
-from jaxq.core.rounding import settle
+from jaxq.core.combinator import as_operand, from_real, output_qparams, real
+from jaxq.core.qparams import QParams, fit
+from jaxq.core.qtensor import QTensor, assemble, codes_of, route_of
+from jaxq.core.qtype import qint8, quint8
+from jaxq.core.rounding import quantize_in_dot, settle, widen
 from jaxq.core.route import stand_in
+from jaxq.kernels import platform
 
 Activation: TypeAlias = Callable[[Array], Array]
 
@@ -34,10 +36,28 @@ class Epilogue(NamedTuple):
                     f"bias of shape {found} does not fit a result of shape {total.shape}. "
                     "Pass one value per output channel."
                 )
-            total = settle(total + jnp.expand_dims(bias, range(total.ndim - bias.ndim)))
+            # As a constant, the bias could be added to one of the activation's first.
+            total += jnp.expand_dims(lax.optimization_barrier(bias), range(total.ndim - bias.ndim))
         if self.activation is not None:
-            total = real(self.activation(total))
-        return finish(total, self.out)
+            total = widen(self.activation(total))
+        return settle(total) if self.out is None else _requantized(total, self.out)
+
+
+def _requantized(value: Array, out: QParams) -> QTensor:
+    grid = fit(out, value.shape)
+    q = from_real(settle(value), grid)
+    if grid.dtype not in (qint8, quint8) or jax.__version_info__ < (0, 12):
+        return q
+
+    def in_dot(_: Array, value: Array, scale: Array, zero_point: Array) -> Array:
+        return quantize_in_dot(value, scale, zero_point, grid.dtype)
+
+    def as_it_is(codes: Array, *_: Array) -> Array:
+        return codes
+
+    spread = grid.spread(value.shape)
+    parts = lax.stop_gradient((codes_of(q), value, spread.step, spread.zero_point.astype(jnp.int32)))
+    return assemble(platform.choose(*parts, cpu=as_it_is, cuda=in_dot, accelerator=as_it_is), grid, route_of(q))
 
 
 def as_factor_operand(value: Any, name: str) -> Any:

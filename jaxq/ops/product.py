@@ -9,7 +9,7 @@ from jax import Array, lax
 from jaxq.core.granularity import Shape, block_sizes
 from jaxq.core.packing import codes_per_byte
 from jaxq.core.qtensor import QTensor, codes_of, grid_of, packing_of, stored_codes
-from jaxq.core.rounding import settle
+from jaxq.core.rounding import settle, settle_saturating
 from jaxq.kernels import platform
 from jaxq.kernels.matrix import Matrix
 from jaxq.ops.expansion import expand
@@ -70,6 +70,11 @@ def expanded(x: Any) -> Any:
     return expand(x) if isinstance(x, QTensor) and grid_of(x).multiplier is not None else x
 
 
+def scaled_sums(total: Array, scale: Array) -> Array:
+    """Sums of codes as real values, which no allowed scale can overflow. A GPU's dot can take this step in."""
+    return settle_saturating(total * (lax.optimization_barrier(scale) if 1 in scale.shape[-2:] else scale))
+
+
 def contract(a: Any, b: Any, dimensions: Dimensions) -> Array:
     """`lax.dot_general` of the real values, of which one at least is quantized. Pass operands with no gradient."""
     (a_contracted, b_contracted), (a_batch, b_batch) = dimensions
@@ -91,7 +96,8 @@ def contract(a: Any, b: Any, dimensions: Dimensions) -> Array:
         total = platform.product(inputs.depth_last(), weights)
         if x_scale is not None:
             scale = x_scale if scale is None else settle(x_scale * scale)
+        total = total if scale is None else scaled_sums(total, scale)
     else:
         total = platform.product(_merged(x, tuple(x_axes), x.shape), weights)
-    total = total if scale is None else settle(total * scale)
+        total = total if scale is None else settle(total * scale)
     return lax.reshape(total.mT if swap else total, shape)

@@ -6,9 +6,13 @@ from jaxq.kernels import platform
 _forced = jax.make_user_context(None)  # in jit's cache key, so that each spelling is traced anew
 
 
-@pytest.fixture(params=["cpu", "accelerator"])
+@pytest.fixture(params=["cpu", "cuda", "tpu"])
 def spelling(request, monkeypatch):
     """Run the test with each platform's spelling, on whichever device is here."""
-    monkeypatch.setattr(platform, "choose", lambda *args, **spellings: spellings[request.param](*args))
+
+    def choose(*args, accelerator, **by_platform):
+        return by_platform.get(request.param, accelerator)(*args)
+
+    monkeypatch.setattr(platform, "choose", choose)
     with _forced(request.param):
         yield request.param

@@ -258,9 +258,9 @@ def test_accelerators_get_aligned_signed_byte_dots(platform):
         for dot in dots:
             assert [shape.split("x")[-1] for shape in dot] == ["i8", "i8", "i32"]
             assert all(int(n) % 16 == 0 for shape in dot for n in shape.split("x")[-3:-1])
-    text = lowered(jaxq.matmul, jnp.ones((1, 70), jnp.bfloat16), blocked)
+    text = lowered(jaxq.matmul, jnp.ones((8, 70), jnp.bfloat16), blocked)
     assert re.search(r"dot_general.*xbf16>, .*xbf16>\) -> .*xf32>", text)
-    assert "optimization_barrier" not in text
+    assert ("optimization_barrier" in text) == (platform == "cuda")  # a TPU fuses the unpacking into the dot
 
 
 @pytest.mark.parametrize(

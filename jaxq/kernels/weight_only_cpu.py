@@ -1,4 +1,4 @@
-"""Float activations `[stack, m, depth]` times quantized weights, without a float copy of the weights."""
+"""Float activations `[stack, m, depth]` times quantized weights on a CPU, without a float copy of the weights."""
 
 import math
 from collections.abc import Callable
@@ -6,31 +6,16 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxq.core.granularity import block_count, split_axis, spread
+from jaxq.core.granularity import block_count, spread
 from jaxq.core.packing import field
 from jaxq.core.rounding import widen
 from jaxq.kernels.devices import may_be_split
-from jaxq.kernels.matrix import Matrix, stacked_dot
+from jaxq.kernels.matrix import Matrix, stacked_dot, total
 
 _SMALL = 2**16  # weights so few that converting them is free
 _TILE = 2**20  # weights whose floats stay in the cache
 _UNROLLED_BATCH = 2
 _TILED_BATCH = 256
-
-
-def fused_product(x: Array, w: Matrix) -> Array:
-    """For accelerators: XLA fuses elementwise work on an operand into the dot."""
-    whole = Matrix(w.unpacked().codes, w.zero_point, None, w.dtype, w.depth_axis, w.block).values()
-    # Half precision holds the difference of two 8-bit codes exactly.
-    narrow = x if x.dtype in (jnp.bfloat16, jnp.float16) and w.dtype.bits <= 8 else widen(x)
-    if w.scale is None:
-        return stacked_dot(narrow, whole.astype(narrow.dtype), w.depth_axis)
-    if 4 * x.shape[1] > w.block:  # a sum per block would outweigh the weights
-        return stacked_dot(widen(x), w.values(), w.depth_axis)
-    x_blocks = split_axis(narrow, -1, w.block).swapaxes(1, 2)
-    w_blocks = jnp.moveaxis(split_axis(whole.astype(narrow.dtype), w.depth_axis, w.block), w.depth_axis - 1, 1)
-    scale = jnp.moveaxis(w.scale, w.depth_axis, 1)[:, :, None]
-    return (stacked_dot(x_blocks, w_blocks, w.depth_axis) * scale).sum(1)
 
 
 def cpu_product(x: Array, w: Matrix) -> Array:
@@ -54,11 +39,7 @@ def _by_field(product: Callable[[Array, Matrix], Array], x: Array, w: Matrix) ->
     count = w.per_byte(w.packed_axis)
     if w.packed_axis == w.row_axis:
         return jnp.stack([product(x, w.field(i)) for i in range(count)], -1).reshape(*x.shape[:2], w.rows)
-    return _total([product(x[..., i::count], w.field(i)) for i in range(count)])
-
-
-def _total(terms: list[Array]) -> Array:
-    return sum(terms[1:], terms[0])
+    return total([product(x[..., i::count], w.field(i)) for i in range(count)])
 
 
 def _converted(x: Array, w: Matrix) -> Array:
@@ -95,11 +76,11 @@ def _unrolled(x: Array, w: Matrix, unit: int) -> Array:
         most = 32 // per_byte
         steps = min(range(min(units, most), min(units, most // 2) - 1, -1), key=lambda n: units % n)
         end = (units - units % steps) * unit
-        total = _along_rows(x[..., :end], w.depth_slice(0, end), steps, unit)
+        result = _along_rows(x[..., :end], w.depth_slice(0, end), steps, unit)
     else:
         end = units * unit
-        total = _across_rows(x[..., :end], w.depth_slice(0, end), math.gcd(unit, 8 * per_byte))
-    return total if end == w.depth else total + _converted(x[..., end:], w.depth_slice(end, w.depth))
+        result = _across_rows(x[..., :end], w.depth_slice(0, end), math.gcd(unit, 8 * per_byte))
+    return result if end == w.depth else result + _converted(x[..., end:], w.depth_slice(end, w.depth))
 
 
 def _whole(stored: Array, zero_point: Array, w: Matrix, index: int) -> Array:
@@ -120,7 +101,7 @@ def _across_rows(x: Array, w: Matrix, steps: int) -> Array:
 
     zero_point, per_byte = per_sum(w.zero_point), w.per_byte(-2)
     terms = [x[:, :, :, j] * _whole(stored[:, :, :, j // per_byte], zero_point, w, j % per_byte) for j in range(steps)]
-    sums = _total(terms)
+    sums = total(terms)
     sums = sums if w.scale is None else sums * per_sum(w.scale)
     # Two rows of ones: with one, newer XLA takes a slow kernel.
     return stacked_dot(jnp.ones((stack, m, 2, depth // steps), jnp.float32), sums, -2)[:, :, 0]
@@ -145,7 +126,7 @@ def _along_rows(x: Array, w: Matrix, steps: int, unit: int) -> Array:
     for j in range(steps):
         zero_point = stretch(w.zero_point, j)
         fields = [x[i, :, :, :, j] * _whole(stored[:, :, :, j], zero_point, w, i) for i in range(per_byte)]
-        term = _total(fields)
+        term = total(fields)
         terms.append(term if w.scale is None else term * stretch(w.scale, j))
-    sums = _total(terms).reshape(stack * m * w.rows, -1)
+    sums = total(terms).reshape(stack * m * w.rows, -1)
     return jnp.dot(sums, jnp.ones(sums.shape[1], jnp.float32), precision="highest").reshape(stack, m, w.rows)

@@ -1,0 +1,55 @@
+"""Exact sums from XLA's own int8 convolution, which is cuDNN's on a GPU. It builds no patches."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxq.core.granularity import Shape
+from jaxq.core.qtype import QType
+from jaxq.kernels.integer import MAX_DEPTH
+from jaxq.kernels.matrix import total
+from jaxq.kernels.windows import Window, taps
+
+
+def _is_plain(kernel: Shape, window: Window) -> bool:
+    """With one tap a convolution is a dot. With few channels, patches make better use of the vector units."""
+    *size, channels, _ = kernel
+    whole_vectors = channels >= 32 and channels % 4 == 0
+    plain_window = window.input_dilation == (1, 1) and min(map(min, window.padding)) >= 0
+    return len(size) == 2 and math.prod(size) > 1 and whole_vectors and plain_window
+
+
+def suits_cpu(kernel: Shape, window: Window) -> bool:
+    """Before JAX 0.12 it is a slow loop."""
+    return jax.__version_info__ >= (0, 12) and _is_plain(kernel, window) and math.prod(kernel[:-1]) <= MAX_DEPTH
+
+
+def suits_cudnn(kernel: Shape, window: Window, x_type: QType, kernel_type: QType) -> bool:
+    """cuDNN hands its int32 sums over as float32, which holds integers up to 2**24."""
+    # Codes as signed bytes: uint8 moves down by 128, and narrower unsigned types stay.
+    largest = math.prod(128 if t.bits == 8 else max(t.qmax, -t.qmin) for t in (x_type, kernel_type))
+    exact = largest * math.prod(kernel[:-1]) <= 2**24
+    return exact and _is_plain(kernel, window) and window.dilation == (1, 1) and kernel[-1] % 4 == 0
+
+
+def native_sums(
+    x: Array, x_zero_point: Array, kernel: Array, kernel_zero_point: Array, window: Window, as_float: bool = False
+) -> Array:
+    """For int8 codes `[n, h, w, channels]` and `[*window, channels, features]`, rounded once to float32.
+
+    `x_zero_point` may vary by image, and `kernel_zero_point` by feature. cuDNN needs `as_float`.
+    """
+    options = window.strides, window.padding, None, window.dilation, ("NHWC", "HWIO", "NHWC")
+    sums = lax.conv_general_dilated(x, kernel, *options, preferred_element_type=jnp.int32)
+    if as_float:  # without the barrier XLA would join the two casts, or fuse later steps and round them its own way
+        sums = lax.optimization_barrier(sums.astype(jnp.float32)).astype(jnp.int32)
+    # The padding was code 0, not real zero, so the zero points count only for the taps inside the image.
+    padding = (0, 0), *window.padding, (0, 0)
+    inside = taps(jnp.pad(jnp.ones((1, *x.shape[1:3], 1), jnp.int32), padding), window)
+    per_tap, per_pixel = lax.optimization_barrier((kernel.sum(2, jnp.int32), x.sum(3, jnp.int32, keepdims=True)))
+    kernel_sums = total([mask * tap for mask, tap in zip(inside, per_tap.reshape(len(inside), 1, 1, 1, -1))])
+    x_sums = total(taps(jnp.pad(per_pixel - x.shape[3] * x_zero_point, padding), window))
+    kernel_sums, x_sums = lax.optimization_barrier((kernel_sums, x_sums))
+    return (sums - x_zero_point * kernel_sums - kernel_zero_point * x_sums).astype(jnp.float32)

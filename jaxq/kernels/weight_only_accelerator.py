@@ -1,0 +1,112 @@
+"""Float activations `[stack, m, depth]` times quantized weights on a GPU or TPU, in plain XLA.
+
+XLA's GPU compiler fuses a plain cast into a dot's operand, and little else: other work on the weights makes it
+write out a float copy. So zero points and scales are applied after the dot. Into a reduction it fuses everything.
+"""
+
+import dataclasses
+import math
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxq.core.granularity import block_count, split_axis, spread
+from jaxq.core.packing import byte_field
+from jaxq.core.rounding import subtract_zero_point, widen
+from jaxq.kernels.matrix import Matrix, stacked_dot, total
+
+HALF_PRECISION = jnp.bfloat16, jnp.float16
+SHORTEST_DOT = 16
+_REDUCED_ROWS = 4  # each row costs one more multiply-add per weight, outside the tensor cores
+_LONGEST_RUN = 64  # bytes that share a partial sum
+_FEWEST_SUMS = 2**15  # with fewer, most of the card would be idle
+
+
+def cuda_product(x: Array, w: Matrix) -> Array:
+    size = math.gcd(w.depth if w.scale is None else w.block, _LONGEST_RUN * w.per_byte(w.depth_axis))
+    needs_more_than_a_cast = w.scale is not None or w.packed_axis is not None
+    if x.shape[1] <= _REDUCED_ROWS and needs_more_than_a_cast and size >= SHORTEST_DOT:
+        return _reduction(widen(x), w, size)
+    return dot_product(x, w, on_cuda=True)
+
+
+def dot_product(x: Array, w: Matrix, on_cuda: bool = False) -> Array:
+    if w.dtype.bits > 8:  # only float32 holds such codes
+        return float32_product(x, w)
+    x = x if x.dtype in HALF_PRECISION else widen(x)
+    if w.scale is not None and x.shape[1] > max(SHORTEST_DOT, w.block // 2):
+        return _dequantized(x, w)  # a sum per block would take more bytes than this copy of the weights
+    if w.scale is not None and w.block < SHORTEST_DOT:
+        return float32_product(x, w)
+    return _dot_per_block(x, w, on_cuda)
+
+
+def float32_product(x: Array, w: Matrix) -> Array:
+    return stacked_dot(widen(x), w.values(), w.depth_axis)
+
+
+def _dequantized(x: Array, w: Matrix) -> Array:
+    """The weights are rounded to the type of `x`, as in the float model."""
+    assert w.scale is not None
+    if x.dtype != jnp.float16:
+        return stacked_dot(x, w.values().astype(x.dtype), w.depth_axis, full_precision=False)
+    # float16 has a narrow range, so each row's largest weights are brought just under its top.
+    unit = w.scale.max(w.depth_axis, keepdims=True) / 2 ** (15 - w.dtype.bits)
+    values = dataclasses.replace(w, scale=w.scale / unit).values()
+    return stacked_dot(x, values.astype(x.dtype), w.depth_axis) * w.as_columns(unit)
+
+
+def _dot_per_block(x: Array, w: Matrix, on_cuda: bool) -> Array:
+    """The dots read the codes themselves, which every float type holds exactly. No blocks count as one."""
+    size = w.depth if w.scale is None else min(w.block, w.depth)
+    if on_cuda and w.packed_axis == w.depth_axis == -1 and w.per_byte(-1) == 2 and w.depth % size == 0:
+        stored, zero_point = (w.codes, w.zero_point) if w.dtype.signed else (w.codes ^ 0x88, w.zero_point - 8)
+        codes = lax.bitcast_convert_type(stored, jnp.int4).reshape(*stored.shape[:2], -1, size)
+    else:
+        signed = w.signed_bytes()
+        codes, zero_point = split_axis(signed.codes, w.depth_axis, size), signed.zero_point
+    if on_cuda and w.packed_axis is not None:  # or XLA would join the cast to the unpacking, and write out floats
+        codes = lax.optimization_barrier(codes)
+
+    def per_sum(leaf: Array) -> Array:
+        return w.as_columns(leaf)[:, :, None]
+
+    x, codes = split_axis(x, -1, size).swapaxes(1, 2), jnp.moveaxis(codes, w.depth_axis - 1, 1)
+    sums = stacked_dot(x, codes.astype(x.dtype), w.depth_axis, full_precision=False)
+    # The select keeps an infinite input from becoming NaN.
+    offset = widen(x).sum(-1, keepdims=True) * per_sum(zero_point).astype(jnp.float32)
+    sums -= jnp.where(per_sum(zero_point) == 0, 0, offset)
+    return (sums if w.scale is None else sums * per_sum(w.scale)).sum(1)
+
+
+def _reduction(x: Array, w: Matrix, size: int) -> Array:
+    """One kernel that dequantizes in registers and keeps a sum for each row of `x`. `size` divides the block size."""
+    (stack, m, _), axis = x.shape, w.depth_axis
+    along, across = w.per_byte(axis), w.per_byte(w.row_axis)
+    while axis == -2 and size > SHORTEST_DOT and m * w.rows * w.depth < size * _FEWEST_SUMS:
+        size //= 2
+    runs, lanes = block_count(w.depth, size), size // along
+    # Each field of a byte gets its activations side by side.
+    x = jnp.moveaxis(split_axis(x, -1, size).reshape(stack, m, runs, lanes, along), (-1, 1), (0, 1))
+    x = jnp.expand_dims(lax.optimization_barrier(x), 3 if axis == -1 else 5)
+    stored = split_axis(w.codes, axis, lanes)
+
+    def per_run(leaf: Array) -> Array:
+        return jnp.expand_dims(spread(leaf, ((axis, w.block // size),), (runs,) * 3), axis)
+
+    def weights(field: int) -> Array:
+        grid = w.field(field) if across > 1 else w
+        codes = stored if w.packed_axis is None else byte_field(stored, w.dtype, field)
+        whole = subtract_zero_point(codes, per_run(grid.zero_point))
+        return whole if grid.scale is None else whole * per_run(grid.scale)
+
+    # The fields of a byte are terms of one output, or else outputs of their own.
+    outputs = [[weights(i + j) for i in range(along)] for j in range(across)]
+    terms = [total([x[i, row] * part for i, part in enumerate(parts)]) for row in range(m) for parts in outputs]
+    # XLA merges these reductions into one kernel. Written as one, they are less often fused with the unpacking.
+    if axis == -1:
+        sums = lax.optimization_barrier([term.sum((2, 3)) for term in terms])
+    else:  # XLA would split a long column itself, and write out the terms
+        sums = [part.sum(1) for part in lax.optimization_barrier([term.sum(2) for term in terms])]
+    return jnp.stack(sums).reshape(m, across, stack, -1).transpose(2, 0, 3, 1).reshape(stack, m, w.rows)
