@@ -40,7 +40,9 @@ def arrays(hlo_type: str) -> list[tuple[str, int]]:
 
 
 def _nbytes(hlo_type: str) -> float:
-    return sum(size * (1 if dtype == "pred" else int(re.findall(r"\d+", dtype)[0]) / 8) for dtype, size in arrays(hlo_type))
+    return sum(
+        size * (1 if dtype == "pred" else int(re.findall(r"\d+", dtype)[0]) / 8) for dtype, size in arrays(hlo_type)
+    )
 
 
 def _parse(text: str) -> dict[str, Computation]:

@@ -10,6 +10,7 @@ from jaxq.core.qtensor import QTensor
 from jaxq.core.qtype import QType, qint2, qint4, qint8, qint16, qint32, quint2, quint4, quint8, quint16
 from jaxq.core.route import differentiable
 from jaxq.formats.files import load, save
+from jaxq.kernels.pallas import use_pallas
 from jaxq.model.plan import Plan, prepare
 from jaxq.model.recipe import Recipe, Spec
 from jaxq.model.report import Report
@@ -92,4 +93,5 @@ __all__ = [
     "sub",
     "to_onnx_bytes",
     "unpack",
+    "use_pallas",
 ]

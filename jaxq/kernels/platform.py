@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from jaxq.kernels import integer, weight_only_accelerator, weight_only_cpu
+from jaxq.core.rounding import settle
+from jaxq.kernels import integer, pallas, weight_only_accelerator, weight_only_cpu
 from jaxq.kernels.devices import may_be_split
 from jaxq.kernels.matrix import Matrix
 
@@ -17,9 +18,7 @@ T = TypeVar("T")
 _CACHE = 2**22  # bytes
 
 
-def cpu_product(x: Matrix | Array, w: Matrix) -> Array:
-    if not isinstance(x, Matrix):
-        return weight_only_cpu.cpu_product(x, w)
+def cpu_integer_product(x: Matrix, w: Matrix) -> Array:
     if x.scale is None and w.scale is None:
         return integer.exact_product(x, w, integer.cpu_byte_product)
     # Block scales make the sum a float one anyway, and short integer dots are several times slower here.
@@ -62,9 +61,14 @@ def in_cached_batches(fn: Callable[[Array], Array], x: Array, scratch_bytes: int
 def product(x: Matrix | Array, w: Matrix) -> Array:
     """`x`, shaped `[stack, m, depth]`, times `w`: float32 `[stack, m, rows]`. It has no gradient."""
     if isinstance(x, Matrix):
-        return choose(x, w, cpu=cpu_product, accelerator=accelerator_integer_product)
-    cuda, other = weight_only_accelerator.cuda_product, weight_only_accelerator.dot_product
-    return choose(x, w, cpu=cpu_product, cuda=cuda, accelerator=other)
+        return choose(x, w, cpu=cpu_integer_product, accelerator=accelerator_integer_product)
+    in_xla = {
+        "cpu": lambda x, w: settle(weight_only_cpu.cpu_product(x, w)),
+        "cuda": lambda x, w: settle(weight_only_accelerator.cuda_product(x, w)),
+        "accelerator": lambda x, w: settle(weight_only_accelerator.dot_product(x, w)),
+    }
+    # Nothing can be fused into a Pallas kernel, so its result needs no settling, which would be one more pass.
+    return choose(x, w, **in_xla | pallas.kernels_for(x, w))
 
 
 @product.def_vmap

@@ -25,7 +25,7 @@ class Epilogue(NamedTuple):
     out: QParams | None
 
     def __call__(self, total: Array, channel_axis: int | None = None) -> Any:
-        """A vector `bias` runs along `channel_axis`, if given. Otherwise it broadcasts as in NumPy."""
+        """`total` is settled. A vector `bias` runs along `channel_axis`, if given, or broadcasts as in NumPy."""
         if self.bias is not None:
             bias = real(self.bias)
             found = bias.shape
@@ -40,7 +40,9 @@ class Epilogue(NamedTuple):
             total += jnp.expand_dims(lax.optimization_barrier(bias), range(total.ndim - bias.ndim))
         if self.activation is not None:
             total = widen(self.activation(total))
-        return settle(total) if self.out is None else _requantized(total, self.out)
+        if self.out is not None:
+            return _requantized(total, self.out)
+        return total if self.activation is None else settle(total)
 
 
 def _requantized(value: Array, out: QParams) -> QTensor:

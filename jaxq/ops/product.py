@@ -96,7 +96,7 @@ def contract(a: Any, b: Any, dimensions: Dimensions) -> Array:
         total = platform.product(inputs.depth_last(), weights)
         if x_scale is not None:
             scale = x_scale if scale is None else settle(x_scale * scale)
-        total = total if scale is None else scaled_sums(total, scale)
+        total = settle(total) if scale is None else scaled_sums(total, scale)
     else:
         total = platform.product(_merged(x, tuple(x_axes), x.shape), weights)
         total = total if scale is None else settle(total * scale)

@@ -1,6 +1,10 @@
 """Random QTensors, with their values in float64."""
 
+import re
+
+import jax
 import numpy as np
+import pytest
 
 import jaxq
 from tests import oracle
@@ -39,3 +43,11 @@ def assert_sums_close(found, subscripts, a, b):
     assert found.shape == expected.shape
     bound = 2e-6 * np.einsum(subscripts, abs(a), abs(b), optimize=True)
     np.testing.assert_array_less(abs(np.asarray(found) - expected), bound + 1e-30)
+
+
+needs_mosaic_gpu = pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="the GPU kernel needs JAX 0.12")
+
+
+def runs_a_kernel(fn, *args):
+    """Whether some platform's program holds a Pallas kernel."""
+    return bool(re.search("pallas_call|mpmd_map", str(jax.make_jaxpr(fn)(*args))))

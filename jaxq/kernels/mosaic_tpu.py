@@ -1,0 +1,83 @@
+"""A Pallas kernel for TPUs: bfloat16 rows times blocked int4 or int8 weights, in either layout.
+
+Codes less their zero points are exact in bfloat16, and each block's float32 sums are scaled afterwards, so no
+weight is rounded.
+"""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxq.core.packing import field
+from jaxq.kernels.matrix import Matrix
+
+_LANES = 128
+_LONGEST_TILE = 2048  # along the depth. With 512 outputs, its 32-bit codes take 4 MB of VMEM
+
+
+def _tile(length: int, unit: int, most: int) -> int | None:
+    """A tile is a multiple of the hardware's, or the whole axis."""
+    return (
+        length if length <= most else next((n for n in range(most // unit * unit, 0, -unit) if length % n == 0), None)
+    )
+
+
+def _tiles(w: Matrix) -> tuple[int | None, int | None]:
+    """Along the outputs and along the depth."""
+    outputs = _tile(w.rows, _LANES, 512) or _tile(w.rows, _LANES, 1024)
+    return outputs, _tile(w.depth, math.lcm(w.block, _LANES * w.per_byte(w.depth_axis)), _LONGEST_TILE)
+
+
+def supports(x: Array, w: Matrix) -> bool:
+    whole_blocks = w.block % 32 == 0 and w.depth % w.block == 0
+    return x.dtype == jnp.bfloat16 and whole_blocks and all(_tiles(w))
+
+
+def product(x: Array, w: Matrix, interpret: bool = False) -> Array:
+    """`[m, depth]` times a stack of one matrix: float32 `[m, rows]`."""
+    from jax.experimental import pallas as pl
+    from jax.experimental.pallas import tpu as pltpu
+
+    (outputs, depth), per_byte = _tiles(w), w.per_byte(w.depth_axis)
+    assert outputs and depth and w.scale is not None
+    m, steps, blocks, lines = len(x) + -len(x) % 16, w.depth // depth, depth // w.block, w.block // per_byte
+
+    def kernel(x: Any, codes: Any, zero_point: Any, scale: Any, out: Any) -> None:
+        @pl.when(pl.program_id(1) == 0)
+        def _() -> None:
+            out[...] = jnp.zeros_like(out)
+
+        # With the depth along sublanes, a block is whole registers and its scales are one row.
+        stored = codes[...].astype(jnp.int32)
+        stored, total = stored.T if w.depth_axis == -1 else stored, out[...]
+        for block in range(blocks):
+            whole = stored[block * lines : (block + 1) * lines]
+            if per_byte > 1:
+                whole = jnp.concatenate([field(whole, w.dtype, i) for i in range(per_byte)])
+            whole = (whole - zero_point[block : block + 1, :]).astype(jnp.float32).astype(x.dtype)
+            sums = jnp.dot(x[block], whole, precision=lax.Precision.DEFAULT, preferred_element_type=jnp.float32)
+            total += sums * scale[block : block + 1, :]
+        out[...] = total
+
+    def per_step(leaf: Array) -> Array:
+        return jnp.broadcast_to(w.as_columns(leaf)[0], (steps * blocks, w.rows)).reshape(steps, blocks, w.rows)
+
+    # Within a block, each field of a byte gets its activations side by side.
+    fields = jnp.pad(x, ((0, m - len(x)), (0, 0))).reshape(m, -1, lines, per_byte).transpose(1, 0, 3, 2)
+    if w.depth_axis == -1:
+        codes_spec = pl.BlockSpec((outputs, depth // per_byte), lambda j, k: (j, k))
+    else:
+        codes_spec = pl.BlockSpec((depth // per_byte, outputs), lambda j, k: (k, j))
+    grid_spec = pl.BlockSpec((None, blocks, outputs), lambda j, k: (k, 0, j))
+    return pl.pallas_call(
+        kernel,
+        jax.ShapeDtypeStruct((m, w.rows), jnp.float32),
+        grid=(w.rows // outputs, steps),
+        in_specs=[pl.BlockSpec((blocks, m, w.block), lambda j, k: (k, 0, 0)), codes_spec, grid_spec, grid_spec],
+        out_specs=pl.BlockSpec((m, outputs), lambda j, k: (0, j)),
+        compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", "arbitrary"), vmem_limit_bytes=2**25),
+        interpret=pltpu.InterpretParams() if interpret else False,
+    )(fields.reshape(-1, m, w.block), w.codes[0], per_step(w.zero_point), per_step(w.scale))[: len(x)]
