@@ -8,7 +8,6 @@ import dataclasses
 import math
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jaxq.core.granularity import block_count, split_axis, spread

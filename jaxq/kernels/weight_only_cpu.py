@@ -1,13 +1,14 @@
 """Float activations `[stack, m, depth]` times quantized weights on a CPU, without a float copy of the weights."""
 
+import functools
 import math
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxq.core.granularity import block_count, spread
-from jaxq.core.packing import field
 from jaxq.core.rounding import widen
 from jaxq.kernels.devices import may_be_split
 from jaxq.kernels.matrix import Matrix, stacked_dot, total
@@ -15,6 +16,7 @@ from jaxq.kernels.matrix import Matrix, stacked_dot, total
 _SMALL = 2**16  # weights so few that converting them is free
 _TILE = 2**20  # weights whose floats stay in the cache
 _UNROLLED_BATCH = 2
+_UNROLLED_FIELDS = 32  # each is a vector of activations for the loop to hold
 _TILED_BATCH = 256
 
 
@@ -27,6 +29,9 @@ def cpu_product(x: Array, w: Matrix) -> Array:
     unit = 32 if w.scale is None else w.block
     if x.shape[1] > _UNROLLED_BATCH or unit % 8 or w.depth < unit:
         return _tiled(x, w)
+    if len(w.codes) == 1:
+        # Fused into the loop, the slice that `scan` takes of stacked layers would keep it from being vectorized.
+        w = w.map(lambda leaf: lax.optimization_barrier(leaf[0])[None])
     if w.packed_axis == w.row_axis:
         return _by_field(lambda x, part: _unrolled(x, part, unit), x, w)
     return _unrolled(x, w, unit)
@@ -73,19 +78,33 @@ def _unrolled(x: Array, w: Matrix, unit: int) -> Array:
     """A loop unrolled over whole units of the depth. The few weights left over are converted."""
     units, per_byte = w.depth // unit, w.per_byte(w.depth_axis)
     if w.depth_axis == -1:
-        most = 32 // per_byte
-        steps = min(range(min(units, most), min(units, most // 2) - 1, -1), key=lambda n: units % n)
-        end = (units - units % steps) * unit
-        result = _along_rows(x[..., :end], w.depth_slice(0, end), steps, unit)
+        most = min(units, _UNROLLED_FIELDS // per_byte)
+        steps = min(range(most, most // 3, -1), key=lambda n: units % n)
+        end, row_product = (units - units % steps) * unit, functools.partial(_along_rows, steps=steps, unit=unit)
     else:
-        end = units * unit
-        result = _across_rows(x[..., :end], w.depth_slice(0, end), math.gcd(unit, 8 * per_byte))
+        end, row_product = units * unit, functools.partial(_across_rows, steps=math.gcd(unit, 8 * per_byte))
+
+    def one_matrix(x: Array, w: Matrix) -> Array:
+        return jnp.stack([row_product(row, w) for row in x])
+
+    # The loops see no axis of one, for which XLA picks layouts that cost a copy.
+    head, weights = x[..., :end], w.depth_slice(0, end)
+    if len(x) == 1:
+        result = one_matrix(head[0], weights.map(lambda leaf: leaf[0]))[None]
+    else:
+        result = jax.vmap(one_matrix)(head, weights.map(lambda leaf: jnp.broadcast_to(leaf, (len(x), *leaf.shape[1:]))))
     return result if end == w.depth else result + _converted(x[..., end:], w.depth_slice(end, w.depth))
 
 
 def _whole(stored: Array, zero_point: Array, w: Matrix, index: int) -> Array:
-    codes = field(stored, w.dtype, index) if w.packed_axis else stored.astype(jnp.int32)
-    return (codes - zero_point).astype(jnp.float32)
+    """The `index`-th code of every byte less its zero point, as float32."""
+    if w.packed_axis is None:
+        return (stored.astype(jnp.int32) - zero_point).astype(jnp.float32)
+    # With its sign bit flipped a field is unsigned, and one instruction extracts it.
+    width = 8 // w.per_byte(w.packed_axis)
+    offset = w.dtype.signed << (width - 1)
+    unsigned = (stored ^ (offset * 255 // (2**width - 1))).astype(jnp.int32)
+    return (((unsigned >> width * index) & (2**width - 1)) - (zero_point + offset)).astype(jnp.float32)
 
 
 def _across_rows(x: Array, w: Matrix, steps: int) -> Array:
@@ -93,40 +112,33 @@ def _across_rows(x: Array, w: Matrix, steps: int) -> Array:
 
     More than eight lines of bytes at once evict each other from the cache when `rows` is a power of two.
     """
-    stack, m, depth = x.shape
-    x, stored = x.reshape(stack, m, -1, steps, 1), w.codes.reshape(stack, 1, depth // steps, -1, w.rows)
+    count, per_byte = len(x) // steps, w.per_byte(-2)
+    x, stored = lax.optimization_barrier(x).reshape(count, steps, 1), w.codes.reshape(count, -1, w.rows)
 
     def per_sum(leaf: Array) -> Array:
-        return spread(leaf, ((-2, w.block // steps),), (stack, depth // steps, w.rows))[:, None]
+        return spread(leaf, ((-2, w.block // steps),), (count, w.rows))
 
-    zero_point, per_byte = per_sum(w.zero_point), w.per_byte(-2)
-    terms = [x[:, :, :, j] * _whole(stored[:, :, :, j // per_byte], zero_point, w, j % per_byte) for j in range(steps)]
-    sums = total(terms)
+    zero_point = per_sum(w.zero_point)
+    sums = total([x[:, j] * _whole(stored[:, j // per_byte], zero_point, w, j % per_byte) for j in range(steps)])
     sums = sums if w.scale is None else sums * per_sum(w.scale)
     # Two rows of ones: with one, newer XLA takes a slow kernel.
-    return stacked_dot(jnp.ones((stack, m, 2, depth // steps), jnp.float32), sums, -2)[:, :, 0]
+    return stacked_dot(jnp.ones((2, count), jnp.float32), sums, -2)[0]
 
 
 def _along_rows(x: Array, w: Matrix, steps: int, unit: int) -> Array:
     """For `[rows, depth]`: one fused loop adds `steps` stretches of each row, and a dot adds up what is left."""
-    stack, m, _ = x.shape
     per_byte = w.per_byte(-1)
     lanes = unit // per_byte
     # Each field of a byte gets its activations side by side.
-    x = jnp.moveaxis(x.reshape(stack, m, 1, steps, -1, lanes, per_byte), -1, 0)
-    x = lax.optimization_barrier(x)
-    stored = w.codes.reshape(stack, 1, w.rows, steps, -1, lanes)
+    x = lax.optimization_barrier(x.reshape(-1, per_byte).T).reshape(per_byte, steps, 1, -1, lanes)
+    stored = w.codes.reshape(w.rows, steps, -1, lanes)
 
     def stretch(leaf: Array, j: int) -> Array:
-        if leaf.shape[-1] == 1:
-            return leaf[:, None, :, :, None]
-        return leaf.reshape(len(leaf), 1, leaf.shape[1], steps, -1, 1)[:, :, :, j]
+        return leaf[:, :, None] if leaf.shape[-1] == 1 else leaf.reshape(len(leaf), steps, -1, 1)[:, j]
 
     terms = []
     for j in range(steps):
-        zero_point = stretch(w.zero_point, j)
-        fields = [x[i, :, :, :, j] * _whole(stored[:, :, :, j], zero_point, w, i) for i in range(per_byte)]
-        term = total(fields)
+        term = total([x[i, j] * _whole(stored[:, j], stretch(w.zero_point, j), w, i) for i in range(per_byte)])
         terms.append(term if w.scale is None else term * stretch(w.scale, j))
-    sums = total(terms).reshape(stack * m * w.rows, -1)
-    return jnp.dot(sums, jnp.ones(sums.shape[1], jnp.float32), precision="highest").reshape(stack, m, w.rows)
+    sums = total(terms).reshape(w.rows, -1)
+    return jnp.dot(sums, jnp.ones(sums.shape[1], jnp.float32), precision="highest")
