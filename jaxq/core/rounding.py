@@ -78,8 +78,8 @@ def quantize_in_dot(x: Array, scale: Array, zero_point: Array, dtype: QType) -> 
     """`round_to_codes(divide(x, scale), ...)` for types that fill their storage, as XLA fuses it into a GPU's dot.
 
     That takes steps that each read the one before once, and eight operands in all, constants included. So the grid
-    is one array, and the casts do the clamping: they saturate, and make NaN zero. It needs JAX 0.12, which keeps a
-    division by a scalar.
+    is one array, and the casts do the clamping: they saturate, and make NaN zero. It needs JAX 0.12: older XLA fuses
+    no such steps into the dot, and on a CPU makes this division a multiplication.
     """
     scale, zero_point = lax.optimization_barrier(jnp.stack(jnp.broadcast_arrays(scale, zero_point.astype(jnp.float32))))
     scaled = lax.reduce_precision(x, 8, 23) / scale  # or a division that made `x` would join this one

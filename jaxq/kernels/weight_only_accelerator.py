@@ -25,7 +25,9 @@ _FEWEST_SUMS = 2**15  # with fewer, most of the card would be idle
 def cuda_product(x: Array, w: Matrix) -> Array:
     size = math.gcd(w.depth if w.scale is None else w.block, _LONGEST_RUN * w.per_byte(w.depth_axis))
     needs_more_than_a_cast = w.scale is not None or w.packed_axis is not None
-    if x.shape[1] <= _REDUCED_ROWS and needs_more_than_a_cast and size >= SHORTEST_DOT:
+    # One row of `[out, in]` gains nothing from a dot, for which XLA before 0.12 copies a layer out of its stack.
+    most_rows = _REDUCED_ROWS if needs_more_than_a_cast else int(w.depth_axis == -1)
+    if x.shape[1] <= most_rows and size >= SHORTEST_DOT:
         return _reduction(widen(x), w, size)
     return dot_product(x, w, on_cuda=True)
 
@@ -102,10 +104,13 @@ def _reduction(x: Array, w: Matrix, size: int) -> Array:
 
     # The fields of a byte are terms of one output, or else outputs of their own.
     outputs = [[weights(i + j) for i in range(along)] for j in range(across)]
-    terms = [total([x[i, row] * part for i, part in enumerate(parts)]) for row in range(m) for parts in outputs]
+    terms = [[x[i, row] * part for i, part in enumerate(parts)] for row in range(m) for parts in outputs]
     # XLA merges these reductions into one kernel. Written as one, they are less often fused with the unpacking.
     if axis == -1:
-        sums = lax.optimization_barrier([term.sum((2, 3)) for term in terms])
-    else:  # XLA would split a long column itself, and write out the terms
-        sums = [part.sum(1) for part in lax.optimization_barrier([term.sum(2) for term in terms])]
+        sums = [total(parts) for parts in lax.optimization_barrier([[t.sum((2, 3)) for t in ts] for ts in terms])]
+    else:
+        # XLA would split a long column itself, and write out the terms. Flat, the partial sums suggest no layout,
+        # for which XLA would transpose a whole scanned stack of weights.
+        partial_sums = lax.optimization_barrier([total(ts).sum(2).ravel() for ts in terms])
+        sums = [part.reshape(stack, runs, -1).sum(1) for part in partial_sums]
     return jnp.stack(sums).reshape(m, across, stack, -1).transpose(2, 0, 3, 1).reshape(stack, m, w.rows)
