@@ -29,12 +29,11 @@ def cpu_product(x: Array, w: Matrix) -> Array:
     unit = 32 if w.scale is None else w.block
     if x.shape[1] > _UNROLLED_BATCH or unit % 8 or w.depth < unit:
         return _tiled(x, w)
-    if len(w.codes) == 1:
-        # Fused into the loop, the slice that `scan` takes of stacked layers would keep it from being vectorized.
-        w = w.map(lambda leaf: lax.optimization_barrier(leaf[0])[None])
-    if w.packed_axis == w.row_axis:
-        return _by_field(lambda x, part: _unrolled(x, part, unit), x, w)
-    return _unrolled(x, w, unit)
+    unrolled = functools.partial(_unrolled, unit=unit)
+    product = jax.jit(functools.partial(_by_field, unrolled) if w.packed_axis == w.row_axis else unrolled)
+    # Fused into the loop, the slice that `scan` takes of stacked layers would keep it from being vectorized. Nothing
+    # is fused into a branch, whereas XLA before 0.12 drops a barrier first. The other branch never runs.
+    return lax.cond(lax.optimization_barrier(True), product, lambda x, w: jnp.zeros_like(product(x, w)), x, w)
 
 
 def _by_field(product: Callable[[Array, Matrix], Array], x: Array, w: Matrix) -> Array:
