@@ -58,6 +58,7 @@ def product(x: Array, w: Matrix, interpret: bool = False) -> Array:
     tile = tiling(len(x), w)
     steps = w.depth // tile.depth // tile.grid[2]
     run = math.gcd(w.block, tile.depth)  # codes in a step that share a scale
+    load = max(run, 64)  # Mosaic cannot read fewer int4 codes from a wide tile without bank conflicts
     shape = _OUTPUTS, tile.rows
 
     def kernel(x: Any, codes: Any, zero_point: Any, scale: Any, out: Any) -> None:
@@ -72,7 +73,9 @@ def product(x: Array, w: Matrix, interpret: bool = False) -> Array:
             for start in range(0, tile.depth, run):
                 block = lax.div((part * steps + index[0]) * tile.depth + start, jnp.int32(w.block))
                 offset, factor = per_output(zero_point, block).astype(x.dtype), per_output(scale, block)
-                whole = codes[:, start : start + run].astype(x.dtype)
+                if start % load == 0:
+                    loaded = codes[:, start : start + load].astype(x.dtype)
+                whole = loaded if load == run else loaded[:, start % load : start % load + run]
                 whole -= lax.broadcast_in_dim(offset, whole.shape, (0,))
 
                 def multiply(sums: Any, whole: Array = whole, start: int = start) -> Array:
