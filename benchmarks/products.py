@@ -1,4 +1,4 @@
-"""Matrix products and convolutions."""
+"""Products of two quantized operands: matrix products and convolutions."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -11,14 +11,14 @@ import jaxq
 from benchmarks.peers import onnx_work, qwix, torch, torch_tensor
 from benchmarks.timing import ON_CPU, Work, jitted, print_header, print_row, race, ratios, seconds
 
-PEERS = ["PyTorch", "ONNX Runtime", "Qwix", "float32"] + ([] if ON_CPU else ["bfloat16"])
+PEERS = ["PyTorch", "ONNX Runtime", "ONNX Runtime, exact", "Qwix", "float32"] + ([] if ON_CPU else ["bfloat16"])
 Contenders = dict[str, Work | None]
 LAYOUT, MATMUL = ("NHWC", "HWIO", "NHWC"), (((1,), (0,)), ((), ()))
 f32, rng = np.float32, np.random.default_rng(0)
 
 
 def in_floats(fn: Any, *args: np.ndarray) -> Contenders:
-    return {name: jitted(fn, *(jnp.asarray(x, name) for x in args)) for name in PEERS[3:]}
+    return {name: jitted(fn, *(jnp.asarray(x, name) for x in args)) for name in PEERS[4:]}
 
 
 def integer_operands(x_shape: tuple[int, ...], w_shape: tuple[int, ...]) -> tuple[Any, ...]:
@@ -26,27 +26,33 @@ def integer_operands(x_shape: tuple[int, ...], w_shape: tuple[int, ...]) -> tupl
     return x, w, (jaxq.QTensor(x, 0.03, 120), jaxq.QTensor(w, 0.01), jaxq.QParams(0.9, 128, jaxq.quint8))
 
 
-def onnx_grids(w: np.ndarray) -> list[Any]:
-    return [f32(0.03), np.uint8(120), w, f32(0.01), np.int8(0), f32(0.9), np.uint8(128)]
+def in_onnx_runtime(operator: str, x: np.ndarray, w: np.ndarray, **attributes: Any) -> Contenders:
+    """On x86 without VNNI its sums saturate, unless the weights are unsigned too."""
+
+    def work(w: np.ndarray, zero_point: Any) -> Work | None:
+        inputs = [f32(0.03), np.uint8(120), w, f32(0.01), zero_point, f32(0.9), np.uint8(128)]
+        return onnx_work([(operator, inputs, attributes)], x)
+
+    return {"ONNX Runtime": work(w, np.int8(0)), "ONNX Runtime, exact": work(w.view(np.uint8) ^ 128, np.uint8(128))}
 
 
 def qwix_operands(*arrays: np.ndarray) -> list[Any]:
     return [qwix.quantize(jnp.asarray(x, f32), jnp.int8) for x in arrays]
 
 
-def matmul(size: int) -> Contenders:
-    x, w, ours = integer_operands((size, size), (size, size))
+def matmul(rows: int, depth: int, outputs: int) -> Contenders:
+    x, w, ours = integer_operands((rows, depth), (depth, outputs))
     contenders: Contenders = {"jaxq": jitted(jaxq.matmul, *ours)}
     if torch:
         tx, packed = torch_tensor(x, 0.03, 120), torch.ops.quantized.linear_prepack(torch_tensor(w.T.copy(), 0.01, 0))
         contenders["PyTorch"] = lambda: torch.ops.quantized.linear(tx, packed, 0.9, 128)
-    contenders["ONNX Runtime"] = onnx_work([("QLinearMatMul", onnx_grids(w), {})], x)
+    contenders |= in_onnx_runtime("QLinearMatMul", x, w)
     contenders["Qwix"] = qwix and jitted(lambda x, w: qwix.dot_general(x, w, MATMUL), *qwix_operands(x, w))
     return contenders | in_floats(jnp.matmul, x, w)
 
 
-def conv(batch: int, channels: int, groups: int) -> Contenders:
-    x, w, ours = integer_operands((batch, 56, 56, channels), (3, 3, channels // groups, channels))
+def conv(batch: int, side: int, channels: int, groups: int) -> Contenders:
+    x, w, ours = integer_operands((batch, side, side, channels), (3, 3, channels // groups, channels))
     contenders: Contenders = {"jaxq": jitted(lambda *args: jaxq.conv(*args, groups=groups), *ours)}
     channels_first = w.transpose(3, 2, 0, 1).copy()
     if torch:
@@ -54,7 +60,7 @@ def conv(batch: int, channels: int, groups: int) -> Contenders:
         packed = torch.ops.quantized.conv2d_prepack(torch_tensor(channels_first, 0.01, 0), None, *ones, groups)
         contenders["PyTorch"] = lambda: torch.ops.quantized.conv2d(tx, packed, 0.9, 128)
     attributes = {"pads": [1] * 4, "group": groups, "channels_last": 1}
-    contenders["ONNX Runtime"] = onnx_work([("com.microsoft:QLinearConv", onnx_grids(channels_first), attributes)], x)
+    contenders |= in_onnx_runtime("com.microsoft:QLinearConv", x, channels_first, **attributes)
 
     def with_library(library: Any) -> Any:
         options = {"dimension_numbers": LAYOUT, "feature_group_count": groups}
@@ -65,38 +71,14 @@ def conv(batch: int, channels: int, groups: int) -> Contenders:
     return contenders | in_floats(with_library(jax.lax), x, w)
 
 
-def one_token(size: int, bits: int) -> Contenders:
-    x, w = rng.standard_normal((1, size), f32), rng.standard_normal((size, size), f32)
-    blocks = {0: 32} if bits == 4 else {}
-    q = jaxq.pack(jaxq.quantize(w, dtype=jaxq.QType(bits), axis=1, block_size=blocks))
-    token = jnp.asarray(x, f32 if ON_CPU else jnp.bfloat16)
-    contenders: Contenders = {"jaxq": jitted(jaxq.matmul, token, q)}
-    if torch and bits == 8:
-        tx, packed = (
-            torch.from_numpy(x),
-            torch.ops.quantized.linear_prepack(torch_tensor(np.array(q.int_repr), 0.01, 0)),
-        )
-        contenders["PyTorch"] = lambda: torch.ops.quantized.linear_dynamic(tx, packed)  # it quantizes x too
-    if bits == 4:
-        stored, scales = rng.integers(0, 256, (size, size // 32, 16), np.uint8), np.ones(size * size // 32, f32)
-        attributes = {"K": size, "N": size, "bits": 4, "block_size": 32}
-        contenders["ONNX Runtime"] = onnx_work([("com.microsoft:MatMulNBits", [stored, scales], attributes)], x)
-    if qwix:
-        theirs = qwix.quantize(
-            jnp.asarray(w, token.dtype), getattr(jnp, f"int{bits}"), channelwise_axes=[1], tiled_axes=blocks
-        )
-        contenders["Qwix"] = jitted(lambda x, w: qwix.dot_general(x, w, MATMUL), token, theirs)
-    return contenders | in_floats(jnp.matmul, x, w)
-
-
 def rows() -> Iterator[tuple[str, Contenders]]:
     # An accelerator gets data larger than its cache.
-    cube, batch, width = (1024, 8, 4096) if ON_CPU else (8192, 512, 16384)
-    yield f"{cube} x {cube} x {cube}, uint8 x int8, requantized", matmul(cube)
-    yield f"3x3 conv, {batch} x 56 x 56 x 64", conv(batch, 64, 1)
-    yield f"3x3 depthwise, {batch} x 56 x 56 x 128", conv(batch, 128, 128)
-    yield f"1 x {width} x {width}, int8 weights, float input", one_token(width, 8)
-    yield "The same, packed int4 in blocks of 32", one_token(width, 4)
+    cube, batch = (1024, 8) if ON_CPU else (8192, 512)
+    yield f"{cube} x {cube} x {cube}, uint8 x int8, requantized", matmul(cube, cube, cube)
+    yield f"The same, {cube // 2} x 768 x 3072, as in BERT", matmul(cube // 2, 768, 3072)
+    yield f"3x3 conv, {batch} x 56 x 56 x 64", conv(batch, 56, 64, 1)
+    yield f"3x3 conv, {batch} x 14 x 14 x 256", conv(batch, 14, 256, 1)
+    yield f"3x3 depthwise, {batch} x 56 x 56 x 128", conv(batch, 56, 128, 128)
 
 
 def run() -> None:

@@ -9,6 +9,7 @@ import jax
 
 Work = Callable[[], Any]
 ON_CPU = jax.default_backend() == "cpu"
+FLOAT = "float32" if ON_CPU else "bfloat16"  # the type that an unquantized model would have here
 
 
 def jitted(fn: Callable[..., Any], *args: Any) -> Work:

@@ -1,0 +1,114 @@
+"""One token of SmolLM2-135M-Instruct, as the chat example decodes it."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxq
+from benchmarks.peers import matmul_nbits, onnx, onnx_node, onnx_session, onnxruntime
+from benchmarks.timing import FLOAT, Work, print_header, print_row, race, ratios
+from examples import chat
+
+CONTEXT = 128
+INT4_BY_64 = jaxq.Recipe(jaxq.Spec(jaxq.qint4, block_size=64), activations=None, rules=chat.INT4.rules)
+RECIPES = {
+    "int4, blocks of 32": (chat.INT4, 4, 32),
+    "int4, blocks of 64": (INT4_BY_64, 4, 64),
+    "int8": (chat.INT8, 8, 64),
+}
+PEERS = [f"{FLOAT}, the same code", f"{FLOAT}, unrolled and transposed", "ONNX Runtime, int8 input"]
+
+
+def stepping(forward: Callable[..., Any], model: Any) -> Work:
+    """Each call decodes the last position again, into the same cache."""
+    cache, token, position = chat.empty_cache(CONTEXT, FLOAT), jnp.int32([1]), jnp.int32(CONTEXT - 1)
+
+    def work() -> Any:
+        nonlocal cache
+        following, _, cache = chat.step(forward, model, token, position, cache)
+        return following
+
+    return work
+
+
+def unrolled_and_transposed(params: dict[str, Any]) -> Work:
+    """The fastest float model that we found in JAX: no layer is copied out of a stack, and weights are `[in, out]`."""
+
+    def loop(layer: Callable[..., Any], carry: Any, xs: Any) -> Any:
+        for i in range(chat.SMOLLM2.layers):
+            carry, _ = layer(carry, (i, {name: arrays[i].T for name, arrays in xs[1].items()}))
+        return carry, None
+
+    def forward(stored: dict[str, Any], *args: Any) -> Any:
+        with mock.patch("jax.lax.scan", loop):
+            return chat.llama(stored | {"lm_head": stored["lm_head"].T}, *args)
+
+    layers = {name: [w.T for w in stack] for name, stack in params["layers"].items()}
+    return stepping(forward, params | {"layers": layers, "lm_head": params["embed_tokens"].T})
+
+
+def in_onnx_runtime(params: dict[str, Any], bits: int, block: int) -> Work:
+    """The same model from ONNX Runtime's fused operators, with its cache updated in place."""
+    config, params = chat.SMOLLM2, jax.tree.map(np.asarray, params)
+    nodes, constants, names = [], {}, map("v{}".format, itertools.count())
+
+    def op(operator: str, *inputs: Any, also: tuple[str, ...] = (), **attributes: Any) -> str:
+        named = [x if isinstance(x, str) else next(names) for x in inputs]
+        constants.update({name: x for name, x in zip(named, inputs) if not isinstance(x, str)})
+        nodes.append(onnx_node(operator, named, [next(names), *also], **attributes))
+        return nodes[-1].output[0]
+
+    def linear(x: str, w: np.ndarray, bits: int = bits) -> str:
+        operator, inputs, attributes = matmul_nbits(w, bits, block, int8_input=True)
+        return op(operator, x, *inputs, **attributes)
+
+    norm = functools.partial(op, "SimplifiedLayerNormalization", epsilon=1e-5)
+    angles = np.outer(range(CONTEXT), config.rope_theta ** -(np.arange(0, config.head_size, 2) / config.head_size))
+    lengths, rotary = (np.int32([CONTEXT - 1]), np.int32(CONTEXT)), np.float32([np.cos(angles), np.sin(angles)])
+    heads = {"num_heads": len(params["norm"]) // config.head_size, "kv_num_heads": config.kv_heads, "do_rotary": 1}
+    x, caches = "embedded", {}
+    for i in range(config.layers):
+        w, past = {name: stack[i] for name, stack in params["layers"].items()}, (f"keys{i}", f"values{i}")
+        caches |= {name: np.zeros((1, config.kv_heads, CONTEXT, config.head_size), np.float32) for name in past}
+        qkv = linear(norm(x, w["input_layernorm"]), np.concatenate([w[f"self_attn.{name}_proj"] for name in "qkv"]))
+        present = tuple(f"new_{name}" for name in past)
+        attended = op("com.microsoft:GroupQueryAttention", qkv, "", "", *past, *lengths, *rotary, also=present, **heads)
+        x = op("Add", x, linear(attended, w["self_attn.o_proj"]))
+        h = norm(x, w["post_attention_layernorm"])
+        gate = op("com.microsoft:QuickGelu", linear(h, w["mlp.gate_proj"]), alpha=1.0)  # silu
+        x = op("Add", x, linear(op("Mul", gate, linear(h, w["mlp.up_proj"])), w["mlp.down_proj"]))
+    logits = linear(norm(x, params["norm"]), params["embed_tokens"], 8)
+
+    feed = caches | {"embedded": params["embed_tokens"][None, 1:2].copy()}
+    session = onnx_session(nodes, feed, [logits, *(f"new_{name}" for name in caches)], constants)
+    binding, values = session.io_binding(), {k: onnxruntime.OrtValue.ortvalue_from_numpy(v) for k, v in feed.items()}
+    binding.bind_output(logits)
+    for name, value in values.items():
+        binding.bind_ortvalue_input(name, value)
+        if name in caches:
+            binding.bind_ortvalue_output(f"new_{name}", value)
+
+    def work() -> Any:
+        session.run_with_iobinding(binding)
+        return binding.get_outputs()[0].numpy(), values  # the binding does not keep its buffers alive
+
+    return work
+
+
+def run() -> None:
+    params = chat.load_params(FLOAT)
+    floats = dict(zip(PEERS, (stepping(chat.llama, params), unrolled_and_transposed(params))))
+    print_header("Weights", "MB", "jaxq, ms", *PEERS)
+    for name, (recipe, bits, block) in RECIPES.items():
+        infer, qmodel = chat.quantize(params, recipe)
+        contenders = {"jaxq": stepping(infer, qmodel)} | floats
+        if onnx and onnxruntime:
+            contenders[PEERS[2]] = in_onnx_runtime(params, bits, block)
+        times, size = race(contenders, turns=15), sum(leaf.nbytes for leaf in jax.tree.leaves(qmodel))
+        print_row(name, f"{size / 1e6:.0f}", f"{times['jaxq'] * 1e3:.1f}", *ratios(times, PEERS))

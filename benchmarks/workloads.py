@@ -1,0 +1,135 @@
+"""Quantized work beside the same work in bfloat16, as functions with the shapes of their arguments."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+import jaxq
+from examples import chat
+
+Shaped, bf16 = jax.ShapeDtypeStruct, jnp.bfloat16
+LAYOUTS = {"[out, in]": "mk,nk->mn", "[in, out]": "mk,kn->mn"}
+
+
+class Call(NamedTuple):
+    fn: Callable[..., Any]
+    args: tuple[Any, ...]
+    donated: tuple[int, ...] = ()
+
+
+class Workload(NamedTuple):
+    quantized: Call
+    bfloat16: Call
+
+
+class Llama(NamedTuple):
+    config: chat.Config
+    width: int
+    hidden: int
+    vocabulary: int
+    tied: bool
+
+
+SMOLLM2 = Llama(chat.SMOLLM2, 576, 1536, 49152, tied=True)
+LLAMA_3_8B = Llama(chat.Config(32, 8, 128, 500_000), 4096, 14336, 128256, tied=False)
+
+
+def _codes(shape: tuple[int, ...], dtype: jaxq.QType, **granularity: Any) -> jaxq.QTensor:
+    """Unsigned codes have a zero point for each scale. Signed ones share one, which XLA does not know to be zero."""
+    return jax.eval_shape(lambda x: jaxq.pack(jaxq.quantize(x, dtype=dtype, **granularity)), Shaped(shape, "float32"))
+
+
+def _grid(dtype: jaxq.QType) -> jaxq.QParams:
+    return jax.eval_shape(lambda: jaxq.QParams(1.0, 0, dtype))
+
+
+def _scanned(call: Call, layers: int) -> Call:
+    """`fn(x, w, ...)` in a `scan` over stacked `w`. Each layer's input depends on the layer before."""
+    x, w, *rest = call.args
+    stack = jax.eval_shape(jax.vmap(lambda: jax.tree.map(jnp.zeros_like, w), axis_size=layers))
+
+    def fn(x: Any, stack: Any, *rest: Any) -> Any:
+        def layer(carry: Any, w: Any) -> Any:
+            x, _ = lax.optimization_barrier(carry)
+            return (x, call.fn(x, w, *rest)), None
+
+        start = jax.tree.map(jnp.zeros_like, jax.eval_shape(call.fn, *call.args))
+        return lax.scan(layer, (x, start), stack)[0][1]
+
+    return Call(fn, (x, stack, *rest))
+
+
+def in_scan(workload: Workload, layers: int = 4) -> Workload:
+    return Workload(*(_scanned(call, layers) for call in workload))
+
+
+def weight_only(
+    rows: int, depth: int, outputs: int, dtype: jaxq.QType, layout: str, block: int | None = None
+) -> Workload:
+    """bfloat16 rows times weights with a scale per output, or per `block` of its inputs. jaxq's result is float32."""
+    subscripts, depth_axis = LAYOUTS[layout], LAYOUTS[layout][3:5].index("k")
+    shape = (outputs, depth) if depth_axis else (depth, outputs)
+    x, w = (
+        Shaped((rows, depth), bf16),
+        _codes(shape, dtype, axis=1 - depth_axis, block_size=block and {depth_axis: block}),
+    )
+    return Workload(
+        Call(functools.partial(jaxq.einsum, subscripts), (x, w)),
+        Call(functools.partial(jnp.einsum, subscripts), (x, Shaped(shape, bf16))),
+    )
+
+
+def integer_matmul(rows: int, depth: int, outputs: int, dtype: jaxq.QType, layout: str) -> Workload:
+    """Inputs and results of `dtype` and int8 weights, each with one scale and zero point."""
+    floats = weight_only(rows, depth, outputs, jaxq.qint8, layout).bfloat16
+    args = _codes(floats.args[0].shape, dtype), _codes(floats.args[1].shape, jaxq.qint8), _grid(dtype)
+    return Workload(Call(functools.partial(jaxq.einsum, LAYOUTS[layout]), args), floats)
+
+
+def convolution(batch: int, side: int, channels: int, dtype: jaxq.QType) -> Workload:
+    """3x3, with an int8 kernel that has a scale and a zero point per output channel. The result is requantized."""
+    x, kernel = (batch, side, side, channels), (3, 3, channels, channels)
+
+    def in_floats(x: jax.Array, kernel: jax.Array) -> jax.Array:
+        return lax.conv_general_dilated(x, kernel, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+
+    return Workload(
+        Call(jaxq.conv, (_codes(x, dtype), _codes(kernel, jaxq.qint8, axis=3), _grid(dtype))),
+        Call(in_floats, (Shaped(x, bf16), Shaped(kernel, bf16))),
+    )
+
+
+def llama_params(model: Llama, dtype: Any) -> dict[str, Any]:
+    config, width, hidden, vocabulary, tied = model
+    kv = config.kv_heads * config.head_size
+    layer = {
+        **{f"self_attn.{name}_proj": (n, width) for name, n in zip("qkvo", (width, kv, kv, width))},
+        **dict.fromkeys(["mlp.gate_proj", "mlp.up_proj"], (hidden, width)),
+        "mlp.down_proj": (width, hidden),
+        **dict.fromkeys(["input_layernorm", "post_attention_layernorm"], (width,)),
+    }
+    tables = ["embed_tokens"] if tied else ["embed_tokens", "lm_head"]
+    return {name: Shaped((vocabulary, width), dtype) for name in tables} | {
+        "norm": Shaped((width,), dtype),
+        "layers": {name: Shaped((config.layers, *shape), dtype) for name, shape in layer.items()},
+    }
+
+
+def decode_step(model: Llama, recipe: jaxq.Recipe, context: int = 256) -> Workload:
+    """The chat example's step for one token, with its cache donated."""
+    params, forward = llama_params(model, bf16), functools.partial(chat.llama, config=model.config)
+    state = (
+        Shaped((1,), "int32"),
+        Shaped((), "int32"),
+        jax.eval_shape(lambda: chat.empty_cache(context, bf16, model.config)),
+    )
+    plan = jaxq.prepare(forward, params, *state, recipe=recipe)
+    qmodel = jax.eval_shape(lambda params: plan.convert(params, plan.calibrate(params)), params)
+    return Workload(
+        Call(functools.partial(chat.step, plan.infer), (qmodel, *state), donated=(3,)),
+        Call(functools.partial(chat.step, forward), (params, *state), donated=(3,)),
+    )
