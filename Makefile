@@ -2,11 +2,21 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# cuda, tpu or empty: the build of JAX for the targets that use a device.
+ACCELERATOR ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),cuda)
+DEVICE := $(ACCELERATOR:%=$(VENV)/has-%)
+# The JAX that compiles for an H100: a version, or the newest that has a CUDA plugin.
+H100_JAX ?= newest
+H100_VENV := .venv-h100-$(H100_JAX)
+H100_PYTHON := JAX_PLATFORMS=cpu JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1 $(H100_VENV)/bin/python
 
-.PHONY: demo test test-slow lint bench docs notebooks run-notebooks
+.PHONY: demo chat test test-slow test-h100 check-device lint bench bench-h100 docs notebooks run-notebooks
 
 demo: $(VENV)/has-examples
 	$(BIN)/python examples/digits.py
+
+chat: $(VENV)/has-examples $(DEVICE)
+	$(BIN)/python examples/chat.py $(ARGS)
 
 test: $(VENV)/has-test
 	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow" $(ARGS)
@@ -14,13 +24,22 @@ test: $(VENV)/has-test
 test-slow: $(VENV)/has-test
 	$(BIN)/python -m pytest -n 2 --dist worksteal -m slow $(ARGS)
 
+test-h100: $(H100_VENV)/has-plugin
+	$(H100_PYTHON) -m pytest -n 2 --dist worksteal tests/h100 $(ARGS)
+
+check-device: $(VENV)/has-test $(DEVICE)
+	$(BIN)/python -m tests.device.check
+
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(VENV)/has-benchmarks
+bench: $(VENV)/has-benchmarks $(DEVICE)
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-h100: $(H100_VENV)/has-plugin
+	$(H100_PYTHON) -m benchmarks.h100
 
 docs: $(VENV)/has-docs
 	$(BIN)/mkdocs build
@@ -34,6 +53,14 @@ run-notebooks: $(VENV)/has-notebooks
 $(BIN)/pip:
 	$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("jaxq needs Python 3.11 or newer: set PYTHON.")'
 	$(PYTHON) -m venv $(VENV)
+
+# The plugin needs the JAX of its own version, which can trail the newest. It needs none of NVIDIA's libraries here.
+$(H100_VENV)/has-plugin: pyproject.toml
+	python=$$(.ci/python312) && "$$python" -m venv $(H100_VENV)
+	$(H100_PYTHON) -m pip install --quiet --editable '.[h100]' $(if $(filter-out newest,$(H100_JAX)),jax-cuda13-plugin==$(H100_JAX))
+	version=$$($(H100_PYTHON) -c 'from importlib.metadata import version; print(version("jax-cuda13-plugin"))') && \
+		$(H100_PYTHON) -m pip install --quiet jax==$$version jaxlib==$$version
+	touch $@
 
 # One stamp per extra of pyproject.toml.
 $(VENV)/has-%: pyproject.toml | $(BIN)/pip

@@ -66,6 +66,23 @@ def fake_quantize(x, scale, zero_point, dtype):
     return (code - zero_point) * scale
 
 
+def conv(x, kernel, padding, strides=1, lhs_dilation=1, rhs_dilation=1, groups=1):
+    """Channels last, one output at a time."""
+    space = x.ndim - 2
+    strides, gaps, dilation = (np.broadcast_to(v, space) for v in (strides, lhs_dilation, rhs_dilation))
+    low, high = np.transpose(padding)
+    lengths = (np.array(x.shape[1:-1]) - 1) * gaps + 1 + low + high
+    shape = (lengths - (np.array(kernel.shape[:-2]) - 1) * dilation - 1) // strides + 1
+    out = np.zeros((len(x), *shape, kernel.shape[-1]))
+    for at in np.ndindex(*shape):
+        for tap in np.ndindex(*kernel.shape[:-2]):
+            source, between = np.divmod(at * strides + tap * dilation - low, gaps)
+            if not between.any() and (source >= 0).all() and (source < x.shape[1:-1]).all():
+                pairs = zip(np.split(x[:, *source], groups, -1), np.split(kernel[tap], groups, -1))
+                out[:, *at] += np.concatenate([a @ b for a, b in pairs], -1)
+    return out
+
+
 def onnx_cases(module):
     """ONNX's conformance cases from one module, such as "quantizelinear": (name, attributes, inputs, outputs)."""
     import onnx

@@ -9,23 +9,6 @@ from tests import oracle
 from tests.kernels.operands import floats, tensor
 
 
-def numpy_conv(x, kernel, padding, strides=1, lhs_dilation=1, rhs_dilation=1, groups=1):
-    """Channels last, one output at a time."""
-    space = x.ndim - 2
-    strides, gaps, dilation = (np.broadcast_to(v, space) for v in (strides, lhs_dilation, rhs_dilation))
-    low, high = np.transpose(padding)
-    lengths = (np.array(x.shape[1:-1]) - 1) * gaps + 1 + low + high
-    shape = (lengths - (np.array(kernel.shape[:-2]) - 1) * dilation - 1) // strides + 1
-    out = np.zeros((len(x), *shape, kernel.shape[-1]))
-    for at in np.ndindex(*shape):
-        for tap in np.ndindex(*kernel.shape[:-2]):
-            source, between = np.divmod(at * strides + tap * dilation - low, gaps)
-            if not between.any() and (source >= 0).all() and (source < x.shape[1:-1]).all():
-                pairs = zip(np.split(x[:, *source], groups, -1), np.split(kernel[tap], groups, -1))
-                out[:, *at] += np.concatenate([a @ b for a, b in pairs], -1)
-    return out
-
-
 @pytest.mark.parametrize(
     "x_shape, x_grid, kernel_shape, kernel_grid, options",
     [
@@ -41,7 +24,7 @@ def numpy_conv(x, kernel, padding, strides=1, lhs_dilation=1, rhs_dilation=1, gr
 def test_integer_sums_are_exact(spelling, x_shape, x_grid, kernel_shape, kernel_grid, options):
     x, x_values = tensor(0, x_shape, extreme=True, exact=True, **x_grid)
     kernel, kernel_values = tensor(1, kernel_shape, axis=-1, extreme=True, exact=True, packed=True, **kernel_grid)
-    expected = numpy_conv(x_values, kernel_values, **options).astype(np.float32)
+    expected = oracle.conv(x_values, kernel_values, **options).astype(np.float32)
     np.testing.assert_array_equal(jaxq.conv(x, kernel, **options), expected, strict=True)
 
 
@@ -57,12 +40,12 @@ def test_integer_sums_are_exact(spelling, x_shape, x_grid, kernel_shape, kernel_
 def test_float_sums(spelling, make_x):
     x, x_values = make_x((2, 5, 40))
     kernel, kernel_values = tensor(1, (3, 40, 8), qint4, axis=2, block_size={1: 16}, packed=True)
-    np.testing.assert_allclose(jaxq.conv(x, kernel), numpy_conv(x_values, kernel_values, [(1, 1)]), atol=1e-4)
+    np.testing.assert_allclose(jaxq.conv(x, kernel), oracle.conv(x_values, kernel_values, [(1, 1)]), atol=1e-4)
 
 
 def test_a_large_batch_goes_in_parts(spelling):
     (x, x_values), (kernel, kernel_values) = tensor(0, (24, 9, 4096), exact=True), tensor(1, (9, 4096, 2), exact=True)
-    expected = numpy_conv(x_values, kernel_values, [(4, 4)]).astype(np.float32)
+    expected = oracle.conv(x_values, kernel_values, [(4, 4)]).astype(np.float32)
     np.testing.assert_array_equal(jaxq.conv(x, kernel), expected)
 
 
@@ -76,14 +59,14 @@ def test_few_pixels_build_no_float_kernel():
 def test_blockwise_expansion():
     x, x_values = tensor(0, (1, 5, 8))
     kernel = jaxq.quantize_blockwise_expansion(floats(1, (3, 8, 2))[0], axis=2, block_size={1: 4})
-    expected = numpy_conv(x_values, np.asarray(jaxq.dequantize(kernel), float), [(1, 1)])
+    expected = oracle.conv(x_values, np.asarray(jaxq.dequantize(kernel), float), [(1, 1)])
     np.testing.assert_allclose(jaxq.conv(x, kernel), expected, atol=1e-5)
 
 
 def test_channels_first_with_bias_activation_and_grid():
     (x, x_values), (kernel, kernel_values) = tensor(0, (2, 6, 6, 3), exact=True), tensor(1, (3, 3, 3, 3), exact=True)
     bias, bias_values = tensor(2, (3,), qint16, exact=True)
-    total = numpy_conv(x_values, kernel_values, [(0, 1)] * 2, strides=2) + bias_values
+    total = oracle.conv(x_values, kernel_values, [(0, 1)] * 2, strides=2) + bias_values
     x, kernel, layout = x.transpose(0, 3, 1, 2), kernel.transpose(3, 2, 0, 1), ("NCHW", "OIHW", "NCHW")
     out = jaxq.conv(x, kernel, 8.0, 5, strides=2, dimension_numbers=layout, bias=bias, activation=jnp.abs)
     np.testing.assert_array_equal(out.int_repr, oracle.quantize(abs(total), 8, 5, qint8).transpose(0, 3, 1, 2))

@@ -1,0 +1,224 @@
+"""Every op and kernel at odd shapes, with NumPy's real values. A device runs them, and tests/h100 compiles them."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+import jaxq
+from jaxq import qint2, qint4, qint8, qint16, qint32, quint4, quint8, quint16
+from tests import oracle
+from tests.kernels.operands import floats, tensor
+
+bf16, f32 = jnp.bfloat16, np.float32
+SHAPE = 3, 37, 41, 7
+
+
+class Case(NamedTuple):
+    fn: Callable
+    args: tuple
+    expected: np.ndarray  # real values in float64, before any output grid
+    tolerance: float = 1e-6  # as a share of the largest
+    pallas: bool = False
+
+
+def case(fn, reference, *operands, **options):
+    """Each operand is a pair of what `fn` takes and its real values, which `reference` takes."""
+    args, values = zip(*operands)
+    return Case(fn, args, reference(*values), **options)
+
+
+def onto_a_grid(fn, reference, *operands, dtype=quint8, **options):
+    """`fn` takes an output grid last. It is an argument, as in a model, and clips the largest values."""
+    made = case(fn, reference, *operands, **options)
+    scale = f32(1.7 * abs(made.expected).max() / (dtype.qmax - dtype.qmin))
+    return made._replace(args=(*made.args, jaxq.QParams(scale, (dtype.qmin + dtype.qmax) // 2 - 1, dtype)))
+
+
+def same(values):
+    return values
+
+
+def windows(values, fill):
+    padded = np.pad(values, [(0, 0), (1, 1), (1, 1), (0, 0)], constant_values=fill)
+    return sliding_window_view(padded, (3, 3), (1, 2))[:, ::2, ::2]
+
+
+def observe(x):
+    observer = jaxq.Observer()
+    return jaxq.quantize(x, observer.qparams(observer.update(observer.init(), x)))
+
+
+def elementwise_cases():
+    x, a, b = floats(0, SHAPE), tensor(1, SHAPE), tensor(2, SHAPE, quint4, axis=3, packed=True)
+    slopes, blocks = floats(3, SHAPE[-1:]), {"axis": 1, "block_size": {2: 16}}
+    for dtype in qint2, quint4, qint8, quint16, qint32:
+        yield f"quantize to {dtype}", onto_a_grid(jaxq.quantize, same, x, dtype=dtype)
+    yield (
+        "quantize bfloat16, min-max, pack",
+        case(lambda x: jaxq.pack(jaxq.quantize(x, dtype=qint4, **blocks)), same, floats(0, SHAPE, bf16)),
+    )
+    yield "quantize_per_tensor", case(lambda x: jaxq.quantize_per_tensor(x, 0.03, 5), same, x)
+    yield (
+        "quantize_per_channel",
+        case(lambda x: jaxq.quantize_per_channel(x, f32([0.1, 0.2, 0.3]), np.arange(3), 0), same, x),
+    )
+    expansion = functools.partial(jaxq.quantize_blockwise_expansion, axis=1, block_size={0: 16})
+    yield (
+        "quantize_blockwise_expansion, expand",
+        case(lambda x: jaxq.expand(expansion(x)), same, floats(0, (48, 9)), tolerance=0.08),
+    )
+    yield "choose_qparams", case(lambda x: jaxq.quantize(x, jaxq.choose_qparams(x, qint4, method="mse")), same, x)
+    yield "Observer", case(observe, same, x)
+    yield "sqnr", case(jaxq.sqnr, lambda x, a: 10 * np.log10((x**2).sum() / ((x - a) ** 2).sum()), x, a, tolerance=1e-4)
+    yield (
+        "fake_quantize",
+        case(lambda x: jaxq.fake_quantize(x, 2**-5), lambda x: np.rint(x * 32).clip(-128, 127) / 32, x),
+    )
+    yield "dequantize, unpack", case(lambda q: jaxq.dequantize(jaxq.unpack(q)), same, b)
+    yield "requantize", onto_a_grid(jaxq.requantize, same, b)
+    yield "add", onto_a_grid(jaxq.add, np.add, a, b)
+    yield "add_relu", onto_a_grid(jaxq.add_relu, lambda a, x: np.maximum(a + x, 0), a, x)
+    yield "sub", onto_a_grid(jaxq.sub, np.subtract, a, b, dtype=qint16)
+    yield "mul", onto_a_grid(jaxq.mul, np.multiply, a, b)
+    yield "relu", case(jaxq.relu, lambda b: b.clip(0), b)
+    yield "relu6", case(jaxq.relu6, lambda q: q.clip(0, 6), tensor(1, SHAPE, qint16))
+    yield "hardtanh", case(jaxq.hardtanh, lambda a: a.clip(-1, 1), a)
+    yield "leaky_relu", case(jaxq.leaky_relu, lambda a: np.where(a < 0, 0.01 * a, a), a)
+    yield "prelu", onto_a_grid(functools.partial(jaxq.prelu, axis=3), lambda a, s: np.where(a < 0, s * a, a), a, slopes)
+    yield "concatenate", onto_a_grid(lambda a, b, out: jaxq.concatenate([a, b], 1, out), lambda *v: np.hstack(v), a, b)
+
+    def rearranged(q):
+        return q[np.array([2, 0]), 1::3].transpose(3, 0, 1, 2).reshape(7, -1)
+
+    yield "indexing, transpose, reshape", case(rearranged, rearranged, b)
+    yield "max_pool", case(lambda q: jaxq.max_pool(q, 3, 2, 1), lambda v: windows(v, -np.inf).max((4, 5)), b)
+    yield "avg_pool", case(lambda q: jaxq.avg_pool(q, 3, 2, 1), lambda v: windows(v, 0).mean((4, 5)), a)
+    yield "mean", case(lambda q: jaxq.mean(q, (1, 2)), lambda v: v.mean((1, 2)), a)
+
+
+def product(subscripts, x, w, make=case, **options):
+    return make(
+        functools.partial(jaxq.einsum, subscripts),
+        functools.partial(np.einsum, subscripts, optimize=True),
+        x,
+        w,
+        **options,
+    )
+
+
+def weights(layout, depth, outputs, dtype, block):
+    axis = layout.index("k")
+    shape = (outputs, depth) if axis else (depth, outputs)
+    return tensor(1, shape, dtype, axis=1 - axis, block_size=block and {axis: block}, packed=True)
+
+
+def integer_product_cases():
+    a, w = tensor(0, (67, 301), quint8), weights("kn", 301, 131, qint8, None)
+    yield "matmul, requantized", onto_a_grid(jaxq.matmul, np.matmul, a, tensor(1, (301, 131)))
+    yield (
+        "matmul with bias and relu, per channel",
+        onto_a_grid(
+            lambda a, w, bias, out: jaxq.matmul(a, w, out, bias=bias, activation=jax.nn.relu),
+            lambda a, w, bias: (a @ w + bias).clip(0),
+            *(a, w, floats(2, (131,))),
+            dtype=qint8,
+        ),
+    )
+    yield "matmul, one row", case(jaxq.matmul, np.matmul, tensor(0, (301,)), w)
+    yield "matmul, 16 bits", case(jaxq.matmul, np.matmul, tensor(0, (5, 301), qint16), w)
+    long = tensor(0, (3, 70_001), quint8, extreme=True), tensor(1, (70_001, 5), quint8, extreme=True)
+    yield "matmul, sums past int32", case(jaxq.matmul, np.matmul, *long)
+    yield "matmul, int4 blocks", case(jaxq.matmul, np.matmul, a, weights("kn", 301, 130, qint4, 32), tolerance=1e-5)
+    yield (
+        "einsum, attention",
+        product("qhd,khd->hqk", tensor(0, (33, 3, 20), axis=0), tensor(1, (35, 3, 20), quint8, axis=0)),
+    )
+    dimensions = ((0,), (0,)), ((), ())
+    yield "dot_general", case(lambda a, b: jaxq.dot_general(a, b, dimensions), lambda a, b: a.T @ b, w, w)
+
+
+def weight_only_cases():
+    for layout in "nk", "kn":
+        for rows, x_type, dtype, block, depth in [
+            (1, bf16, qint8, None, 576),
+            (13, bf16, quint8, None, 301),
+            (1, bf16, qint4, 32, 576),
+            (3, f32, quint4, 64, 330),
+            (2, np.float16, qint2, 128, 384),
+            (9, bf16, quint4, 64, 576),
+            (9, f32, qint16, None, 301),
+            (97, bf16, qint4, 32, 330),
+            (97, np.float16, quint8, 128, 384),
+        ]:
+            name = f"{np.dtype(x_type)}[{rows}, k] x {dtype}[{layout}]" + f", blocks of {block}" * bool(block)
+            x, w = floats(0, (rows, depth), x_type), weights(layout, depth, 262, dtype, block)
+            # With many rows an accelerator rounds the weights to the input's type.
+            yield name, product(f"mk,{layout}->mn", x, w, tolerance=float(jnp.finfo(x_type).eps) if rows > 16 else 1e-5)
+
+
+def pallas_cases():
+    """Where a device's kernel does not take one of these, XLA does."""
+    for rows, layout, depth, outputs, dtype, block in [
+        (1, "nk", 576, 1536, qint4, 32),
+        (17, "nk", 1536, 576, quint4, 96),
+        (256, "nk", 4096, 1024, quint4, 128),
+        (100, "nk", 2048, 8448, qint8, 256),
+        (5, "nk", 512, 128, quint8, 64),
+        (16, "kn", 4096, 256, qint4, 128),
+    ]:
+        x, w = floats(0, (rows, depth), bf16), weights(layout, depth, outputs, dtype, block)
+        yield (
+            f"Pallas, bfloat16[{rows}, k] x {dtype}[{layout}], blocks of {block}",
+            product(f"mk,{layout}->mn", x, w, tolerance=1e-5, pallas=True),
+        )
+
+
+def convolution_cases():
+    def conv(x, kernel_shape, make=case, kernel_type=qint8, tolerance=1e-6, **options):
+        options["padding"] = [(1, 1)] * (len(kernel_shape) - 2)
+        kernel = tensor(1, kernel_shape, kernel_type, axis=-1, extreme=True, packed=True)
+        return make(
+            functools.partial(jaxq.conv, **options),
+            functools.partial(oracle.conv, **options),
+            x,
+            kernel,
+            tolerance=tolerance,
+        )
+
+    yield "conv, as cuDNN takes it", conv(tensor(0, (3, 13, 11, 64), quint8), (3, 3, 64, 36), onto_a_grid)
+    yield (
+        "conv, strided, with sums near 2**24",
+        conv(tensor(0, (2, 9, 9, 112), extreme=True), (3, 3, 112, 8), strides=2),
+    )
+    yield "conv, with sums past 2**24", conv(tensor(0, (1, 5, 5, 256), extreme=True), (3, 3, 256, 8))
+    yield "conv, 3 channels, int4", conv(tensor(0, (2, 15, 17, 3)), (5, 3, 3, 10), kernel_type=qint4, rhs_dilation=2)
+    yield "conv, 1-D, grouped", conv(tensor(0, (2, 31, 6)), (3, 2, 9), groups=3, lhs_dilation=2)
+    yield "conv, depthwise", conv(tensor(0, (2, 13, 11, 19), quint8), (3, 3, 1, 19), onto_a_grid, groups=19)
+    yield "conv, weight-only", conv(floats(0, (2, 13, 11, 5)), (3, 3, 5, 7), tolerance=1e-5)
+
+
+def gradient_cases():
+    def loss(x, w, cotangent):
+        return (jaxq.matmul(jaxq.quantize(x, 2**-6), w) * cotangent).sum()
+
+    def gradient(x, w, cotangent):
+        return cotangent @ w.T * (abs(np.rint(x * 64) + 0.5) < 128)
+
+    operands = floats(0, (33, 301)), weights("kn", 301, 130, qint4, 32), floats(2, (33, 130))
+    yield "gradient of quantize and matmul", case(jax.grad(loss), gradient, *operands, tolerance=1e-5)
+
+    def scale_gradient(x, scale):
+        scaled, codes = x / scale, np.rint(x / scale)
+        return np.where(abs(codes + 0.5) < 128, codes - scaled, codes.clip(-128, 127))
+
+    learned = jax.grad(lambda x, scale: jaxq.fake_quantize(x, scale, axis=0).sum(), 1)
+    operands = floats(0, (5, 301)), (np.full(5, 2**-6, f32), 2**-6)
+    yield "gradient of learned scales", case(learned, lambda *v: scale_gradient(*v).sum(1), *operands, tolerance=1e-5)
+
+
+GROUPS = elementwise_cases, integer_product_cases, weight_only_cases, convolution_cases, gradient_cases, pallas_cases

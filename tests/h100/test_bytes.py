@@ -1,0 +1,116 @@
+"""Bytes that the programs for an H100 move, over bfloat16's. They are counts from the HLO, not timings."""
+
+import jax
+import pytest
+
+from benchmarks import h100, hlo, workloads
+from benchmarks.h100 import DOWN, SQUARE, UP, compile_both
+from examples import chat
+from jaxq import qint4, qint8, quint4, quint8
+from tests.kernels.operands import needs_mosaic_gpu
+
+OUT_IN, IN_OUT = LAYOUTS = list(workloads.LAYOUTS)
+needs_jax_0_12 = pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="older XLA fuses no such step into a dot")
+
+
+def ratio(workload, pallas=False):
+    ours, floats = compile_both(workload, pallas)
+    return ours.bytes_moved / floats.bytes_moved
+
+
+def fused_dot(program):
+    (launch,) = [launch for launch in program.launches if any(part.op == "dot" for part in launch.inside)]
+    return launch
+
+
+@pytest.mark.parametrize(
+    "bits, layout, rows, most",
+    [
+        *((8, layout, rows, 0.6) for layout in LAYOUTS for rows in (1, 16)),
+        (4, OUT_IN, 1, 0.4),
+        (4, OUT_IN, 4, 0.5),
+        (4, IN_OUT, 1, 0.4),
+        (4, IN_OUT, 4, 0.7),
+    ],
+)
+def test_few_rows_read_little_but_the_codes(bits, layout, rows, most):
+    for name, workload in h100.weight_only(bits, layout, rows).variants().items():
+        assert ratio(workload) <= most, name
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("dtype, block, most", [(quint8, None, 0.6), (quint4, 128, 0.4)], ids=str)
+def test_zero_points_inside_scan(layout, dtype, block, most):
+    assert ratio(workloads.in_scan(workloads.weight_only(1, *UP, dtype, layout, block))) <= most
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("shape, dtype", [(SQUARE, qint4), (UP, quint4)], ids=str)
+def test_many_rows_get_a_half_precision_dot_and_no_float32_copy(layout, shape, dtype):
+    ours, _ = compile_both(workloads.weight_only(512, *shape, dtype, layout, 128))
+    written = {array for launch in ours.launches for array in hlo.arrays(launch.instruction.type)}
+    assert {element for element, size in written if size >= shape[0] * shape[1] // 2} == {"bf16"}
+    assert ours.scratch_bytes < 2.5 * shape[0] * shape[1]
+
+
+@needs_jax_0_12
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("shape, dtype", [(SQUARE, qint8), (UP, quint8)], ids=str)
+def test_an_integer_product_is_requantized_inside_its_dot(layout, shape, dtype):
+    ours, floats = compile_both(workloads.integer_matmul(8192, *shape, dtype, layout))
+    assert ours.bytes_moved <= 0.9 * floats.bytes_moved
+    # A multiplication by the reciprocal would move codes.
+    assert ("f32", 8192 * shape[1]) in [
+        hlo.arrays(part.type)[0] for part in fused_dot(ours).inside if part.op == "divide"
+    ]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_an_integer_product_writes_its_sums_once_at_most(layout):
+    assert ratio(workloads.integer_matmul(8192, *SQUARE, qint8, layout)) <= 2.2
+
+
+@needs_jax_0_12
+def test_an_integer_product_inside_scan():
+    assert ratio(workloads.in_scan(workloads.integer_matmul(8192, *DOWN, qint8, OUT_IN))) <= 0.91
+
+
+@pytest.mark.parametrize("dtype, most", [(qint8, 3), (quint8, 3.15)], ids=str)
+def test_a_convolution_goes_through_cudnn(dtype, most):
+    ours, floats = compile_both(workloads.convolution(64, 56, 64, dtype))
+    assert "__cudnn$conv" in ours.text
+    assert ours.bytes_moved <= most * floats.bytes_moved
+
+
+def test_sums_that_float32_would_round_stay_out_of_cudnn():
+    assert "__cudnn$conv" not in compile_both(workloads.convolution(2, 14, 128, qint8))[0].text
+
+
+@pytest.mark.parametrize(
+    "model, recipe, most",
+    [
+        pytest.param(workloads.SMOLLM2, chat.INT4, 0.45, id="SmolLM2 int4"),
+        pytest.param(workloads.LLAMA_3_8B, h100.INT4_BY_128, 0.35, id="Llama int4"),
+        pytest.param(workloads.LLAMA_3_8B, chat.INT8, 0.55, id="Llama int8"),
+    ],
+)
+def test_one_token_of_a_whole_model(model, recipe, most):
+    ours, floats = compile_both(workloads.decode_step(model, recipe))
+    assert ours.bytes_moved <= most * floats.bytes_moved
+    assert ours.scratch_bytes < 100e6
+
+
+@needs_mosaic_gpu
+@pytest.mark.parametrize(
+    "rows, shape, dtype, most",
+    [
+        (16, UP, quint4, 0.3),
+        (64, DOWN, quint4, 0.35),
+        (256, SQUARE, qint4, 0.35),
+        (256, UP, quint4, 0.4),
+        (16, SQUARE, qint8, 0.55),
+    ],
+    ids=str,
+)
+def test_the_pallas_kernel(rows, shape, dtype, most):
+    assert ratio(workloads.weight_only(rows, *shape, dtype, OUT_IN, 128), pallas=True) <= most
