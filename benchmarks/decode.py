@@ -4,7 +4,6 @@ import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +11,7 @@ import numpy as np
 
 import jaxq
 from benchmarks.peers import matmul_nbits, onnx, onnx_node, onnx_session, onnxruntime
-from benchmarks.timing import FLOAT, Work, print_header, print_row, race, ratios
+from benchmarks.timing import FLOAT, Work, jitted, print_header, print_row, race, ratios
 from examples import chat
 
 CONTEXT = 128
@@ -22,7 +21,7 @@ RECIPES = {
     "int4, blocks of 64": (INT4_BY_64, 4, 64),
     "int8": (chat.INT8, 8, 64),
 }
-PEERS = [f"{FLOAT}, the same code", f"{FLOAT}, unrolled and transposed", "ONNX Runtime, int8 input"]
+PEERS = [f"{FLOAT}, the same code", f"{FLOAT}, its products alone", "ONNX Runtime, int8 input"]
 
 
 def stepping(forward: Callable[..., Any], model: Any) -> Work:
@@ -37,20 +36,12 @@ def stepping(forward: Callable[..., Any], model: Any) -> Work:
     return work
 
 
-def unrolled_and_transposed(params: dict[str, Any]) -> Work:
-    """The fastest float model that we found in JAX: no layer is copied out of a stack, and weights are `[in, out]`."""
-
-    def loop(layer: Callable[..., Any], carry: Any, xs: Any) -> Any:
-        for i in range(chat.SMOLLM2.layers):
-            carry, _ = layer(carry, (i, {name: arrays[i].T for name, arrays in xs[1].items()}))
-        return carry, None
-
-    def forward(stored: dict[str, Any], *args: Any) -> Any:
-        with mock.patch("jax.lax.scan", loop):
-            return chat.llama(stored | {"lm_head": stored["lm_head"].T}, *args)
-
-    layers = {name: [w.T for w in stack] for name, stack in params["layers"].items()}
-    return stepping(forward, params | {"layers": layers, "lm_head": params["embed_tokens"].T})
+def products_alone(params: dict[str, Any]) -> Work:
+    """About the least that a float model can take in JAX: no attention, no stacks, and `[in, out]` weights."""
+    matrices = [w.T for stack in params["layers"].values() if stack.ndim == 3 for w in stack]
+    matrices.append(params["embed_tokens"].T)
+    rows = {len(w): jnp.ones((1, len(w)), FLOAT) for w in matrices}
+    return jitted(lambda rows, matrices: [rows[len(w)] @ w for w in matrices], rows, matrices)
 
 
 def in_onnx_runtime(params: dict[str, Any], bits: int, block: int) -> Work:
@@ -103,7 +94,7 @@ def in_onnx_runtime(params: dict[str, Any], bits: int, block: int) -> Work:
 
 def run() -> None:
     params = chat.load_params(FLOAT)
-    floats = dict(zip(PEERS, (stepping(chat.llama, params), unrolled_and_transposed(params))))
+    floats = dict(zip(PEERS, (stepping(chat.llama, params), products_alone(params))))
     print_header("Weights", "MB", "jaxq, ms", *PEERS)
     for name, (recipe, bits, block) in RECIPES.items():
         infer, qmodel = chat.quantize(params, recipe)
