@@ -5,10 +5,10 @@ from jaxq.calibrate.choose import choose_qparams
 from jaxq.calibrate.noise import sqnr
 from jaxq.calibrate.observers import Observer
 from jaxq.core.combinator import live
+from jaxq.core.grad_carrier import differentiable
 from jaxq.core.qparams import QParams
 from jaxq.core.qtensor import QTensor
 from jaxq.core.qtype import QType, qint2, qint4, qint8, qint16, qint32, quint2, quint4, quint8, quint16
-from jaxq.core.route import differentiable
 from jaxq.formats.files import load, save
 from jaxq.kernels.pallas import use_pallas
 from jaxq.model.plan import Plan, prepare

@@ -15,6 +15,7 @@ from jax.core import Tracer
 from jax.typing import ArrayLike
 
 from jaxq.core import checks
+from jaxq.core.grad_carrier import carriers_are_leaves, straight_through
 from jaxq.core.grid import Grid
 from jaxq.core.qparams import QParams, as_qparams, fit
 from jaxq.core.qtensor import (
@@ -22,14 +23,20 @@ from jaxq.core.qtensor import (
     as_qtensor,
     assemble,
     codes_of,
+    grad_carrier_of,
     grid_of,
     packing_of,
-    route_of,
     stored_codes,
 )
 from jaxq.core.qtype import QType, qint8
-from jaxq.core.rounding import divide, round_to_codes, settle, settle_finite, subtract_zero_point, widen
-from jaxq.core.route import routes_travel, straight_through
+from jaxq.core.rounding import (
+    divide,
+    finite_rounding_barrier,
+    round_to_codes,
+    rounding_barrier,
+    subtract_zero_point,
+    widen,
+)
 
 Operand: TypeAlias = QTensor | ArrayLike
 Scale: TypeAlias = QParams | ArrayLike
@@ -65,7 +72,7 @@ def compiled(fn: F) -> F:
             result = jitted(*args, **static)
             if not _holds_tracer((result,)):  # it does if a function among the arguments closes over a tracer
                 return result
-        with routes_travel(True):
+        with carriers_are_leaves(True):
             return jitted(*args, **static)
 
     return cast(F, call)
@@ -106,13 +113,13 @@ def integer_parts(q: QTensor) -> tuple[Array, Array]:
 def real(x: Any) -> Array:
     """An operand's float32 value, with its gradient."""
     if not isinstance(x, QTensor):
-        return settle(widen(x))
+        return rounding_barrier(widen(x))
     whole, scale = integer_parts(x)
-    value, route = settle_finite(whole * scale), route_of(x)
+    value, route = finite_rounding_barrier(whole * scale), grad_carrier_of(x)
     return value if route is None else straight_through(value, route)
 
 
-def estimate(meaning: Array, steps: Array, grid: Grid) -> Array:
+def ste_surrogate(meaning: Array, steps: Array, grid: Grid) -> Array:
     """A float whose gradient is the straight-through estimator of rounding `meaning` onto `grid`.
 
     `steps` is `meaning / scale` as the kernel computed it. The scale's gradient is the rounding error
@@ -128,26 +135,26 @@ def estimate(meaning: Array, steps: Array, grid: Grid) -> Array:
     return jnp.where(inside, meaning, 0) + jnp.where(inside, rounded - steps, bounded - zero_point) * grid.step
 
 
-def from_steps(steps: Array, meaning: Array, grid: Grid) -> QTensor:
+def from_scaled(steps: Array, meaning: Array, grid: Grid) -> QTensor:
     """The result of an op whose kernel gives `steps`: the value in units of the output's scale."""
     zero_point = grid.spread(steps.shape).zero_point.astype(jnp.int32)
     codes = round_to_codes(lax.stop_gradient(steps), zero_point, grid.dtype)
-    return assemble(codes, grid, estimate(meaning, steps, grid))
+    return assemble(codes, grid, ste_surrogate(meaning, steps, grid))
 
 
-def to_steps(value: Array, grid: Grid) -> Array:
+def to_scaled(value: Array, grid: Grid) -> Array:
     return divide(lax.stop_gradient(value), lax.stop_gradient(grid.spread(value.shape).step))
 
 
 def from_real(value: Array, grid: Grid | QParams) -> QTensor:
     """The result of an op that is its float meaning, quantized once."""
     grid = fit(grid, value.shape) if isinstance(grid, QParams) else grid
-    return from_steps(to_steps(value, grid), jnp.where(value == value, value, np.float32(0)), grid)
+    return from_scaled(to_scaled(value, grid), jnp.where(value == value, value, np.float32(0)), grid)
 
 
 def finish(value: Array, out: QParams | None) -> Any:
     """`value` on the output grid or, with none, as it is."""
-    return settle(value) if out is None else from_real(value, out)
+    return rounding_barrier(value) if out is None else from_real(value, out)
 
 
 def live(q: QTensor) -> QTensor:
@@ -160,6 +167,6 @@ def live(q: QTensor) -> QTensor:
     >>> jax.grad(jaxq.differentiable(loss))(jnp.ones(2)).tolist()
     [3.0, 3.0]
     """
-    if route_of(as_qtensor(q)) is not None:
+    if grad_carrier_of(as_qtensor(q)) is not None:
         return q
     return assemble(stored_codes(q), grid_of(q), real(q), packing_of(q))

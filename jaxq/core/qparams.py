@@ -10,11 +10,11 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxq.core import checks, granularity
+from jaxq.core.grad_carrier import straight_through
 from jaxq.core.granularity import Axis, BlockSize, Granularity, Shape
 from jaxq.core.grid import Grid
 from jaxq.core.qtype import QType, QTypeLike, as_qtype, qint8
 from jaxq.core.rounding import saturate
-from jaxq.core.route import straight_through
 
 
 class QParamsStatic(NamedTuple):

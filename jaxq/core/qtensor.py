@@ -11,13 +11,13 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxq.core import checks, granularity, provenance
+from jaxq.core.grad_carrier import Routed, carriers_are_leaves, guard_lost_carrier, refuse_gradient
 from jaxq.core.granularity import Axis, Blocks, BlockSize, Shape
 from jaxq.core.grid import Grid
 from jaxq.core.packing import Packing, unpack_at, unpack_codes
 from jaxq.core.qparams import QParams, as_qparams, fit_at_once, from_grid, summarize
 from jaxq.core.qtype import QType, QTypeLike, as_qtype, storage_dtype
 from jaxq.core.rounding import saturate
-from jaxq.core.route import Routed, guard_lost_route, refuse_gradient, routes_travel
 
 
 class QTensorStatic(NamedTuple):
@@ -86,7 +86,7 @@ class QTensor(metaclass=_NamesTheCure):
     @property
     def int_repr(self) -> Array:
         """The codes, one per element even if the tensor is packed."""
-        floats = [leaf for leaf in (route_of(self), self._leaves[0]) if checks.is_tracer(leaf)]
+        floats = [leaf for leaf in (grad_carrier_of(self), self._leaves[0]) if checks.is_tracer(leaf)]
         return refuse_gradient(codes_of(self), *floats) if floats else codes_of(self)
 
     @property
@@ -159,7 +159,7 @@ class QTensor(metaclass=_NamesTheCure):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # `copy` comes here too, and a copy made under `grad` needs the route.
-        data = self._data if checks.is_tracer(route_of(self)) else stored_codes(self)
+        data = self._data if checks.is_tracer(grad_carrier_of(self)) else stored_codes(self)
         return unflatten_qtensor, (self._static, (data, *self._leaves))
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
@@ -212,7 +212,7 @@ def assemble(stored: Array, grid: Grid, route: Array | None = None, packing: Pac
     """A QTensor from valid parts. The route is kept only where a gradient may need it."""
     if grid.zero_point.dtype != jnp.int32:
         grid = grid._replace(zero_point=grid.zero_point.astype(jnp.int32))
-    routed = route is not None and (checks.is_tracer(route) or routes_travel.value)
+    routed = route is not None and (checks.is_tracer(route) or carriers_are_leaves.value)
     made = provenance.record(stored.shape, grid, packing)
     static = QTensorStatic(grid.dtype, grid.blocks, grid.multiplier_bits, packing, made)
     return unflatten_qtensor(static, (Routed(stored, route) if routed else stored, *grid.leaves))
@@ -223,7 +223,7 @@ def stored_codes(q: QTensor) -> Array:
     return q._data.codes if type(q._data) is Routed else q._data
 
 
-def route_of(q: QTensor) -> Array | None:
+def grad_carrier_of(q: QTensor) -> Array | None:
     return q._data.route if type(q._data) is Routed else None
 
 
@@ -278,10 +278,10 @@ def _flatten(q: QTensor) -> tuple[tuple[Any, ...], QTensorStatic]:
     # Decided by where we are now, not by where the tensor was made. A placeholder route stays, since
     # JAX expects the structure that it built. So does a cotangent's: backward rules run after `differentiable`.
     data, leaves = q._data, q._leaves
-    stranded = type(data) is Routed and not routes_travel.value and isinstance(data.route, jax.Array | np.ndarray)
+    stranded = type(data) is Routed and not carriers_are_leaves.value and isinstance(data.route, jax.Array | np.ndarray)
     if stranded and getattr(data.codes, "dtype", None) != jax.dtypes.float0:
         if checks.is_tracer(data.route):
-            leaves = (guard_lost_route(leaves[0], data.route), *leaves[1:])
+            leaves = (guard_lost_carrier(leaves[0], data.route), *leaves[1:])
         data = data.codes
     return (data, *leaves), q._static
 

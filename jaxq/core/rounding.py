@@ -11,35 +11,35 @@ from jaxq.core.qtype import QType, storage_dtype
 
 # Adding this leaves rne(v) in the low bits of the sum, for |v| < 2**22.
 _ROUNDER = np.float32(1.5 * 2**23)
-# Just under the largest float32. At the largest, LLVM would see that `settle` does nothing.
+# Just under the largest float32. At the largest, LLVM would see that `rounding_barrier` does nothing.
 _HUGE = np.float32(3.4028233e38)
 
 
 @jax.custom_jvp
-def settle(x: Array) -> Array:
+def rounding_barrier(x: Array) -> Array:
     """`x`, rounded here and now: a select stops a product from joining an FMA or another product."""
     return jnp.where(x > _HUGE, np.float32(np.inf), x)
 
 
-settle.defjvp(lambda primals, tangents: (settle(*primals), tangents[0]))
+rounding_barrier.defjvp(lambda primals, tangents: (rounding_barrier(*primals), tangents[0]))
 
 
 @jax.custom_jvp
-def settle_finite(x: Array) -> Array:
-    """`settle` in one instruction, for an `x` that is no NaN and may saturate."""
+def finite_rounding_barrier(x: Array) -> Array:
+    """`rounding_barrier` in one instruction, for an `x` that is no NaN and may saturate."""
     return jnp.where(x < _HUGE, x, _HUGE)
 
 
-settle_finite.defjvp(lambda primals, tangents: (settle_finite(*primals), tangents[0]))
+finite_rounding_barrier.defjvp(lambda primals, tangents: (finite_rounding_barrier(*primals), tangents[0]))
 
 
 @jax.custom_jvp
-def settle_saturating(x: Array) -> Array:
-    """`settle` for an `x` that may saturate. It reads `x` once, as every step must that is to join a GPU's dot."""
+def fusable_rounding_barrier(x: Array) -> Array:
+    """`rounding_barrier` for an `x` that may saturate. It reads `x` once, as every step must that is to join a GPU's dot."""
     return jnp.minimum(x, _HUGE)
 
 
-settle_saturating.defjvp(lambda primals, tangents: (settle_saturating(*primals), tangents[0]))
+fusable_rounding_barrier.defjvp(lambda primals, tangents: (fusable_rounding_barrier(*primals), tangents[0]))
 
 
 def widen(x: Any) -> Array:

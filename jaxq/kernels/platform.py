@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from jaxq.core.rounding import settle
+from jaxq.core.rounding import rounding_barrier
 from jaxq.kernels import integer, pallas, weight_only_accelerator, weight_only_cpu
 from jaxq.kernels.devices import may_be_split
 from jaxq.kernels.matrix import Matrix
@@ -63,9 +63,9 @@ def product(x: Matrix | Array, w: Matrix) -> Array:
     if isinstance(x, Matrix):
         return choose(x, w, cpu=cpu_integer_product, accelerator=accelerator_integer_product)
     in_xla = {
-        "cpu": lambda x, w: settle(weight_only_cpu.cpu_product(x, w)),
-        "cuda": lambda x, w: settle(weight_only_accelerator.cuda_product(x, w)),
-        "accelerator": lambda x, w: settle(weight_only_accelerator.dot_product(x, w)),
+        "cpu": lambda x, w: rounding_barrier(weight_only_cpu.cpu_product(x, w)),
+        "cuda": lambda x, w: rounding_barrier(weight_only_accelerator.cuda_product(x, w)),
+        "accelerator": lambda x, w: rounding_barrier(weight_only_accelerator.dot_product(x, w)),
     }
     # Nothing can be fused into a Pallas kernel, so its result needs no settling, which would be one more pass.
     return choose(x, w, **in_xla | pallas.kernels_for(x, w))

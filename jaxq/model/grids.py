@@ -24,7 +24,7 @@ from jaxq.core.minmax import range_grid
 from jaxq.core.qparams import QParams, QParamsStatic, fit, unflatten_qparams
 from jaxq.core.qtensor import QTensor
 from jaxq.core.qtype import QType
-from jaxq.core.rounding import settle
+from jaxq.core.rounding import rounding_barrier
 from jaxq.model.recipe import Spec
 from jaxq.model.sites import Site
 from jaxq.model.views import Groups, as_granularity
@@ -65,11 +65,13 @@ def exp(x: Array) -> Array:
     """The same bits however it is compiled: `jnp.exp` of a constant is not `jnp.exp` of an argument."""
     x = jnp.clip(x, -50, 50)
     octaves = jnp.round(x * np.float32(1 / math.log(2)))
-    rest = x - settle(octaves * np.float32(0.693359375)) + settle(octaves * np.float32(2.12194440e-4))
-    square = settle(rest * rest)
-    even, odd = 120 + settle(12 * square), settle(rest * (60 + square))  # Padé's approximant
+    rest = (
+        x - rounding_barrier(octaves * np.float32(0.693359375)) + rounding_barrier(octaves * np.float32(2.12194440e-4))
+    )
+    square = rounding_barrier(rest * rest)
+    even, odd = 120 + rounding_barrier(12 * square), rounding_barrier(rest * (60 + square))  # Padé's approximant
     power = lax.bitcast_convert_type((octaves.astype(jnp.int32) + 127) << 23, jnp.float32)
-    return settle((even + odd) * power) / (even - odd)
+    return rounding_barrier((even + odd) * power) / (even - odd)
 
 
 exp.defjvp(lambda primals, tangents: (exp(*primals), exp(*primals) * tangents[0]))

@@ -11,8 +11,8 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn, Literal, jaxpr_as_fun
 from jax.sharding import Mesh, NamedSharding
 
+from jaxq.core.grad_carrier import carriers_are_leaves
 from jaxq.core.qtensor import QTensor
-from jaxq.core.route import routes_travel
 from jaxq.model.sites import Site
 from jaxq.model.trace import Body, Step, opened, scan_counts
 from jaxq.model.views import Move, moves_of, shape_of, typed_as
@@ -34,7 +34,7 @@ class Both(NamedTuple):
 
 def run(body: Body, inputs: Sequence[Any], visit: Visit, states: States | None = None) -> tuple[list[Any], States]:
     """The outputs, and the sites' states after their visits. A stacked site's state has the stack's axes first."""
-    with routes_travel(True):
+    with carriers_are_leaves(True):
         return _Interpreter(visit, ()).floats(body, inputs, states or {})
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxq.calibrate.noise import decibels, sqnr
-from jaxq.core.combinator import compiled, real, to_steps
+from jaxq.core.combinator import compiled, real, to_scaled
 from jaxq.core.qparams import QParams, fit
 from jaxq.core.qtensor import QTensor
 from jaxq.core.rounding import widen
@@ -84,7 +84,7 @@ def _joined(outputs: list[Array]) -> Array:
 
 def _clipped_share(x: Array, qparams: QParams) -> Array:
     grid = fit(qparams, x.shape)
-    codes = jnp.round(to_steps(widen(x), grid)) + grid.spread(x.shape).zero_point.astype(jnp.float32)
+    codes = jnp.round(to_scaled(widen(x), grid)) + grid.spread(x.shape).zero_point.astype(jnp.float32)
     return ((codes < grid.dtype.qmin) | (codes > grid.dtype.qmax)).sum(dtype=jnp.float32) / float(max(x.size, 1))
 
 

@@ -8,8 +8,8 @@ import jax
 from jax import Array, lax
 
 from jaxq.core.combinator import compiled
+from jaxq.core.grad_carrier import carriers_are_leaves
 from jaxq.core.qtensor import QTensor, stored_codes
-from jaxq.core.route import routes_travel
 from jaxq.model import calibration, compensation, grids, measure
 from jaxq.model.blueprint import Blueprint, calls, draw_up
 from jaxq.model.interpret import run
@@ -95,7 +95,7 @@ class Plan:
     def infer(self, qmodel: Any, /, *args: Any, **kwargs: Any) -> Any:
         """The converted model's result. Under `jit` it equals that of `apply`, bit for bit."""
         self._blueprint.check_qmodel(qmodel)
-        with routes_travel(True):
+        with carriers_are_leaves(True):
             result = _infer(qmodel, _call(args, kwargs), blueprint=self._blueprint)
         return result.merge()
 
@@ -118,7 +118,7 @@ class Plan:
 
 
 def _call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Split:
-    with routes_travel(True):
+    with carriers_are_leaves(True):
         return split((args, kwargs), "An argument")
 
 
@@ -135,7 +135,7 @@ def _convert(blueprint: Blueprint, params: Split, qstate: Any) -> dict[str, Any]
 
 def _quantized(blueprint: Blueprint, program: Program, qmodel: Any, call: Split) -> list[Any]:
     # What XLA knew of these, such as a constant zero point, would change how it fuses and rounds the float ops.
-    with routes_travel(True):
+    with carriers_are_leaves(True):
         qmodel = jax.tree.map(lax.optimization_barrier, qmodel)
 
     def visit(site: Site, weight: Any, x: Array, layer: tuple[Array, ...], _: None) -> tuple[Array, None]:

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params, primitives
 
+from jaxq.core.grad_carrier import carriers_are_leaves
 from jaxq.core.granularity import Shape
-from jaxq.core.route import routes_travel
 from jaxq.model.recipe import Recipe, rule_for
 from jaxq.model.sites import Site, roles
 from jaxq.model.trees import Split, Structure, split
@@ -90,7 +90,7 @@ def trace(
         outputs.append(split(fn(params.merge(), *args, **kwargs), "fn's result"))
         return outputs[0].arrays
 
-    with routes_travel(True):
+    with carriers_are_leaves(True):
         jaxpr = jax.make_jaxpr(flat)(params, call)
     origins: list[Origin] = [View(path) if is_float(var) else None for path, var in zip(paths, jaxpr.jaxpr.invars)]
     reader = _Reader(recipe, known)

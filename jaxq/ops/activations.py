@@ -12,11 +12,11 @@ from jaxq.core.combinator import (
     Scale,
     as_operand,
     compiled,
-    estimate,
     from_real,
     output_qparams,
     real,
-    to_steps,
+    ste_surrogate,
+    to_scaled,
 )
 from jaxq.core.qparams import QParams
 from jaxq.core.qtensor import QTensor, as_qtensor, assemble, codes_of, grid_of
@@ -106,7 +106,7 @@ def _hardtanh(q: QTensor, low: Any, high: Any) -> QTensor:
     floor, ceiling = (codes_of(from_real(jnp.broadcast_to(b, full.counts), full)) for b in (low, high))
     # No gradient on a bound, like relu at zero.
     meaning = jnp.where(x <= low, low, jnp.where(x >= high, high, x))
-    route = estimate(meaning, to_steps(meaning, grid), grid)
+    route = ste_surrogate(meaning, to_scaled(meaning, grid), grid)
     # In int32, so that a fused chain does not narrow its codes and widen them again.
     codes, floor, ceiling = (part.astype(jnp.int32) for part in (codes_of(q), floor, ceiling))
     return assemble(jnp.minimum(jnp.maximum(codes, floor), ceiling).astype(storage_dtype(q.dtype)), grid, route)

@@ -15,7 +15,7 @@ from jaxq.core.combinator import (
     as_operand,
     compiled,
     finish,
-    from_steps,
+    from_scaled,
     integer_parts,
     output_qparams,
     real,
@@ -23,7 +23,7 @@ from jaxq.core.combinator import (
 from jaxq.core.qparams import QParams, fit
 from jaxq.core.qtensor import QTensor
 from jaxq.core.qtype import QTypeLike
-from jaxq.core.rounding import divide, settle, settle_finite
+from jaxq.core.rounding import divide, finite_rounding_barrier, rounding_barrier
 from jaxq.ops.hints import explained
 
 
@@ -124,7 +124,7 @@ def _add(a: Any, b: Any, out: QParams | None, alpha: Any, *, subtract: bool = Fa
 
     factor = jnp.float32(1) if alpha is None else real(alpha)
     factor = -factor if subtract else factor
-    meaning = real(a) + settle(factor * real(b))
+    meaning = real(a) + rounding_barrier(factor * real(b))
     meaning = jax.nn.relu(meaning) if relu else meaning
     if out is None or not all(quantized):
         return finish(meaning, out)
@@ -133,10 +133,10 @@ def _add(a: Any, b: Any, out: QParams | None, alpha: Any, *, subtract: bool = Fa
     (whole_a, scale_a), (whole_b, scale_b) = integer_parts(a), integer_parts(b)
     scale_a, scale_b, scale_out, factor = lax.stop_gradient((scale_a, scale_b, grid.spread(shape).step, factor))
     # Finite, so that a code at its zero point adds 0 and not NaN.
-    b_over_a = jnp.clip(divide(settle(factor * scale_b), scale_a), -3e38, 3e38)
-    total = whole_a + settle_finite(whole_b * b_over_a)
+    b_over_a = jnp.clip(divide(rounding_barrier(factor * scale_b), scale_a), -3e38, 3e38)
+    total = whole_a + finite_rounding_barrier(whole_b * b_over_a)
     total = jnp.where(total > 0, total, np.float32(0)) if relu else total
-    return from_steps(settle_finite(total * divide(scale_a, scale_out)), meaning, grid)
+    return from_scaled(finite_rounding_barrier(total * divide(scale_a, scale_out)), meaning, grid)
 
 
 def _add_plain(a: Array, b: Array, alpha: Array | None, subtract: bool) -> Array:
@@ -148,7 +148,7 @@ def _add_plain(a: Array, b: Array, alpha: Array | None, subtract: bool) -> Array
                 "Pass an integer alpha, or cast an operand to float."
             )
         b = alpha * b
-        b = settle(b) if b.dtype == jnp.float32 and not b.weak_type else b
+        b = rounding_barrier(b) if b.dtype == jnp.float32 and not b.weak_type else b
     return a - b if subtract else a + b
 
 

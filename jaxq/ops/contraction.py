@@ -10,7 +10,7 @@ from jaxq.core import checks
 from jaxq.core.combinator import Operand, Scale, compiled, real
 from jaxq.core.qtensor import QTensor
 from jaxq.core.qtype import QTypeLike
-from jaxq.core.rounding import settle
+from jaxq.core.rounding import rounding_barrier
 from jaxq.ops.epilogue import Activation, Epilogue, as_epilogue, as_factor_operand, as_float, with_gradient_of
 from jaxq.ops.hints import explained
 from jaxq.ops.product import Dimensions, contract, free_axes
@@ -120,7 +120,7 @@ def einsum(
 def _product(a: Any, b: Any, dimensions: Dimensions) -> Array:
     def product(a: Any, b: Any) -> Array:
         if not (isinstance(a, QTensor) or isinstance(b, QTensor)):
-            return settle(lax.dot_general(real(a), real(b), dimensions, lax.Precision.HIGHEST))
+            return rounding_barrier(lax.dot_general(real(a), real(b), dimensions, lax.Precision.HIGHEST))
         value = contract(*lax.stop_gradient((as_float(a), as_float(b))), dimensions)
         return with_gradient_of(lambda a, b: lax.dot_general(a, b, dimensions), value, a, b)
 

@@ -11,7 +11,7 @@ from jaxq.core import checks
 from jaxq.core.combinator import Operand, Scale, compiled, real
 from jaxq.core.qtensor import QTensor, grid_of
 from jaxq.core.qtype import QTypeLike
-from jaxq.core.rounding import settle
+from jaxq.core.rounding import rounding_barrier
 from jaxq.kernels.windows import Window
 from jaxq.ops.conv_product import convolve
 from jaxq.ops.epilogue import Activation, Epilogue, as_epilogue, as_factor_operand, as_float, with_gradient_of
@@ -86,12 +86,12 @@ def _conv(x: Any, kernel: Any, epilogue: Epilogue, *, window: Window, layout: An
         floats = real(x), real(kernel)
         outputs = jax.eval_shape(in_float, *floats).size
         if not (isinstance(kernel, QTensor) and x.size and outputs):
-            return settle(in_float(*floats, lax.Precision.HIGHEST))
+            return rounding_barrier(in_float(*floats, lax.Precision.HIGHEST))
         image = x
         # With a grid per pixel, no two terms of a sum share a scale.
         if not isinstance(x, QTensor) or any(grid_of(expanded(x)).counts[axis] != 1 for axis in space):
             if outputs > _FEW_PIXELS * kernel.shape[features]:
-                value = settle(in_float(*lax.stop_gradient(floats), lax.Precision.HIGHEST))
+                value = rounding_barrier(in_float(*lax.stop_gradient(floats), lax.Precision.HIGHEST))
                 return with_gradient_of(in_float, value, x, kernel)
             image = floats[0] if isinstance(x, QTensor) else as_float(x)
         operands = image.transpose(batch, *space, channels), kernel.transpose(*size, depth, features)

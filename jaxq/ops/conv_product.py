@@ -10,7 +10,7 @@ from jax import Array
 from jaxq.core.combinator import integer_parts
 from jaxq.core.qtensor import QTensor, assemble, codes_of, grid_of
 from jaxq.core.qtype import qint8
-from jaxq.core.rounding import settle
+from jaxq.core.rounding import rounding_barrier
 from jaxq.kernels import native_conv, platform
 from jaxq.kernels.matrix import as_signed_bytes
 from jaxq.kernels.windows import Window, depthwise_sum, patches
@@ -51,7 +51,7 @@ def _native_conv(x: QTensor, kernel: QTensor, window: Window, as_float: bool = F
         window,
         as_float,
     )
-    return settle(total * settle(x_grid.scale * kernel_grid.scale))
+    return rounding_barrier(total * rounding_barrier(x_grid.scale * kernel_grid.scale))
 
 
 def _patch_conv(x: QTensor, kernel: QTensor, window: Window, groups: int) -> Array:
@@ -72,7 +72,7 @@ def _depthwise_conv(x: QTensor, kernel: QTensor, window: Window) -> Array:
     )
     whole, kernel_scale = integer_parts(kernel)
     total = depthwise_sum(codes, zero_point, whole.astype(jnp.int32).reshape(-1, features), window)
-    return settle(total * settle(x_scale * kernel_scale))
+    return rounding_barrier(total * rounding_barrier(x_scale * kernel_scale))
 
 
 def _split_channels(q: QTensor, groups: int) -> QTensor:

@@ -9,11 +9,11 @@ from jax import Array, lax
 
 from jaxq.core import checks
 from jaxq.core.combinator import as_operand, from_real, output_qparams, real
+from jaxq.core.grad_carrier import stand_in
 from jaxq.core.qparams import QParams, fit
-from jaxq.core.qtensor import QTensor, assemble, codes_of, route_of
+from jaxq.core.qtensor import QTensor, assemble, codes_of, grad_carrier_of
 from jaxq.core.qtype import qint8, quint8
-from jaxq.core.rounding import quantize_in_dot, settle, widen
-from jaxq.core.route import stand_in
+from jaxq.core.rounding import quantize_in_dot, rounding_barrier, widen
 from jaxq.kernels import platform
 
 Activation: TypeAlias = Callable[[Array], Array]
@@ -42,12 +42,12 @@ class Epilogue(NamedTuple):
             total = widen(self.activation(total))
         if self.out is not None:
             return _requantized(total, self.out)
-        return total if self.activation is None else settle(total)
+        return total if self.activation is None else rounding_barrier(total)
 
 
 def _requantized(value: Array, out: QParams) -> QTensor:
     grid = fit(out, value.shape)
-    q = from_real(settle(value), grid)
+    q = from_real(rounding_barrier(value), grid)
     if grid.dtype not in (qint8, quint8) or jax.__version_info__ < (0, 12):
         return q
 
@@ -59,7 +59,7 @@ def _requantized(value: Array, out: QParams) -> QTensor:
 
     spread = grid.spread(value.shape)
     parts = lax.stop_gradient((codes_of(q), value, spread.step, spread.zero_point.astype(jnp.int32)))
-    return assemble(platform.choose(*parts, cpu=as_it_is, cuda=in_dot, accelerator=as_it_is), grid, route_of(q))
+    return assemble(platform.choose(*parts, cpu=as_it_is, cuda=in_dot, accelerator=as_it_is), grid, grad_carrier_of(q))
 
 
 def as_factor_operand(value: Any, name: str) -> Any:
@@ -86,7 +86,7 @@ def as_epilogue(a: Any, b: Any, scale: Any, zero_point: Any, dtype: Any, bias: A
 
 def with_gradient_of(meaning: Callable[[Array, Array], Array], value: Array, a: Any, b: Any) -> Array:
     """`value`, with the gradient of `meaning` on the real operands. A frozen one waits for it as codes."""
-    kept = (x if isinstance(x, QTensor) and route_of(x) is None else real(x) for x in (a, b))
+    kept = (x if isinstance(x, QTensor) and grad_carrier_of(x) is None else real(x) for x in (a, b))
     return stand_in(value, lambda *kept: meaning(*(real(x) if isinstance(x, QTensor) else x for x in kept)), *kept)
 
 

@@ -11,7 +11,7 @@ from jaxq.core.combinator import compiled
 from jaxq.core.granularity import Shape, block_count
 from jaxq.core.packing import Packing, choose_packing, codes_per_byte, pack_codes, unpack_codes
 from jaxq.core.qparams import QParams
-from jaxq.core.qtensor import QTensor, as_qtensor, assemble, codes_of, grid_of, packing_of, route_of
+from jaxq.core.qtensor import QTensor, as_qtensor, assemble, codes_of, grad_carrier_of, grid_of, packing_of
 from jaxq.core.qtype import QType, storage_dtype
 
 
@@ -37,7 +37,7 @@ def unpack(q: QTensor) -> QTensor:
 @compiled
 def repack(q: QTensor, *, packing: Packing | None) -> QTensor:
     codes = codes_of(q) if packing is None else pack_codes(codes_of(q), q.dtype, packing)
-    return assemble(codes, grid_of(q), route_of(q), packing)
+    return assemble(codes, grid_of(q), grad_carrier_of(q), packing)
 
 
 def to_onnx_bytes(q: QTensor) -> bytes:

@@ -10,13 +10,13 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxq.core import checks
-from jaxq.core.combinator import Scale, compiled, from_real, from_steps, output_qparams, real
+from jaxq.core.combinator import Scale, compiled, from_real, from_scaled, output_qparams, real
 from jaxq.core.granularity import Axis, Shape
 from jaxq.core.grid import Grid
 from jaxq.core.qparams import QParams, fit
 from jaxq.core.qtensor import QTensor, as_qtensor, assemble, codes_of, grid_of
 from jaxq.core.qtype import QTypeLike
-from jaxq.core.rounding import divide, settle
+from jaxq.core.rounding import divide, rounding_barrier
 from jaxq.kernels.windows import Window
 from jaxq.ops.hints import explained
 from jaxq.ops.window import Padding, Sizes, as_window
@@ -158,10 +158,10 @@ def _average(
         total = total + add_up(digits).astype(jnp.float32) * 2.0**shift
     steps = divide(total, count).squeeze(drop)
     if out is None:
-        return from_steps(steps, meaning, grid.map(lambda leaf: leaf.squeeze(drop)))
+        return from_scaled(steps, meaning, grid.map(lambda leaf: leaf.squeeze(drop)))
     target = fit(out, steps.shape)
     ratio = divide(full.step.squeeze(drop), target.spread(steps.shape).step)
-    return from_steps(settle(steps * lax.stop_gradient(ratio)), meaning, target)
+    return from_scaled(rounding_barrier(steps * lax.stop_gradient(ratio)), meaning, target)
 
 
 @compiled

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jaxq.core.granularity import Shape, block_sizes
 from jaxq.core.packing import codes_per_byte
 from jaxq.core.qtensor import QTensor, codes_of, grid_of, packing_of, stored_codes
-from jaxq.core.rounding import settle, settle_saturating
+from jaxq.core.rounding import fusable_rounding_barrier, rounding_barrier
 from jaxq.kernels import platform
 from jaxq.kernels.matrix import Matrix
 from jaxq.ops.expansion import expand
@@ -72,7 +72,7 @@ def expanded(x: Any) -> Any:
 
 def scaled_sums(total: Array, scale: Array) -> Array:
     """Sums of codes as real values, which no allowed scale can overflow. A GPU's dot can take this step in."""
-    return settle_saturating(total * (lax.optimization_barrier(scale) if 1 in scale.shape[-2:] else scale))
+    return fusable_rounding_barrier(total * (lax.optimization_barrier(scale) if 1 in scale.shape[-2:] else scale))
 
 
 def contract(a: Any, b: Any, dimensions: Dimensions) -> Array:
@@ -95,9 +95,9 @@ def contract(a: Any, b: Any, dimensions: Dimensions) -> Array:
         inputs, x_scale = _as_matrix(expanded(x), *x_axes)
         total = platform.product(inputs.depth_last(), weights)
         if x_scale is not None:
-            scale = x_scale if scale is None else settle(x_scale * scale)
-        total = settle(total) if scale is None else scaled_sums(total, scale)
+            scale = x_scale if scale is None else rounding_barrier(x_scale * scale)
+        total = rounding_barrier(total) if scale is None else scaled_sums(total, scale)
     else:
         total = platform.product(_merged(x, tuple(x_axes), x.shape), weights)
-        total = total if scale is None else settle(total * scale)
+        total = total if scale is None else rounding_barrier(total * scale)
     return lax.reshape(total.mT if swap else total, shape)

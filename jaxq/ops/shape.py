@@ -18,9 +18,9 @@ from jaxq.core.qtensor import (
     as_qtensor,
     assemble,
     codes_of,
+    grad_carrier_of,
     grid_of,
     packing_of,
-    route_of,
     stored_codes,
 )
 from jaxq.ops.sharding import sharded_like
@@ -28,7 +28,7 @@ from jaxq.ops.sharding import sharded_like
 
 def moved(q: QTensor, move: Callable[[Array], Array], grid: Grid, packing: Packing | None = None) -> QTensor:
     """`move` applied to the codes and the route. Given the result's `packing`, it moves packed bytes."""
-    route = route_of(q)
+    route = grad_carrier_of(q)
     codes = codes_of(q) if packing is None else stored_codes(q)
     return assemble(move(codes), grid, None if route is None else move(route), packing)
 
@@ -150,4 +150,4 @@ def _batched(q: QTensor, *, axis: int) -> QTensor:
         return moved(q, lambda x: x, grid)
     packing = choose_packing(q.shape, q.dtype, grid.blocks, first_axis=axis + 1)
     stored = stored_codes(q) if packing == packing_of(q) else pack_codes(codes_of(q), q.dtype, packing)
-    return assemble(stored, grid, route_of(q), packing)
+    return assemble(stored, grid, grad_carrier_of(q), packing)

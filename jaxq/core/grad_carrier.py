@@ -16,7 +16,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 # While true, routes are pytree leaves. It is part of jit's cache key.
-routes_travel = jax.make_user_context(False)
+carriers_are_leaves = jax.make_user_context(False)
 
 
 class TrainedCodes_UseJaxqLiveOnFrozenTensors(NamedTuple):
@@ -46,7 +46,7 @@ def differentiable(fn: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(fn, updated=())
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
-        with routes_travel(True):
+        with carriers_are_leaves(True):
             return fn(*args, **kwargs)
 
     return wrapped
@@ -107,7 +107,7 @@ _guard.defvjp(_guard_forward, _guard_backward, symbolic_zeros=True)
 
 
 @functools.partial(jax.jit, inline=True)  # outside jit, shard_map cannot run a rule with symbolic zeros
-def guard_lost_route(scale: Array, route: Array) -> Array:
+def guard_lost_carrier(scale: Array, route: Array) -> Array:
     """`scale`, which raises if a gradient arrives that `route` should have carried."""
     return _guard(scale, route)
 
