@@ -70,10 +70,11 @@ def histogram(x: ArrayLike, grid: QParams | QTensor, *, ax: Axes | None = None) 
     values, qparams = _values(x), _as_qparams(grid)
     dtype, full = qparams.dtype, fit_at_once(qparams, values.shape).spread(values.shape)
     step, zero_point = np.asarray(full.step), np.asarray(full.zero_point)
-    steps = (values / step.astype(np.float64) + zero_point)[np.isfinite(values)]
+    codes = (values / step.astype(np.float64) + zero_point)[np.isfinite(values)]
     with np.errstate(over="ignore"):
-        codes = (np.rint(values / step) + zero_point)[np.isfinite(values)]
-    clipped = (codes < dtype.qmin) | (codes > dtype.qmax)
+        scaled = values / step
+    nearest = full.element.nearest(scaled, full.zero_point.astype(np.float32))
+    clipped = np.asarray(full.element.clips(scaled, nearest))[np.isfinite(values)]
     shared = math.prod(full.counts) == 1
 
     def position(code: Any) -> Any:
@@ -81,10 +82,10 @@ def histogram(x: ArrayLike, grid: QParams | QTensor, *, ax: Axes | None = None) 
 
     # Bins end where rounding and clipping do, or their counts would ripple.
     first, last = dtype.qmin - 0.5, dtype.qmax + 0.5
-    low, high = steps.min(initial=first) - first, steps.max(initial=last) - first
+    low, high = codes.min(initial=first) - first, codes.max(initial=last) - first
     width = 2.0 ** math.ceil(math.log2((high - low) / 160))
     edges = first + width * np.arange(math.floor(low / width), math.ceil(high / width) + 1)
-    inside, outside = (np.histogram(steps[chosen], edges)[0] for chosen in (~clipped, clipped))
+    inside, outside = (np.histogram(codes[chosen], edges)[0] for chosen in (~clipped, clipped))
 
     ax = _axes(ax)
     ax.stairs(inside + outside, position(edges), fill=True, color="C3", label=f"clipped: {clipped.mean():.2%}")

@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxq.core.element import element_of
 from jaxq.core.granularity import split_axis
 from jaxq.core.qtype import QType
 
@@ -29,8 +30,7 @@ def gptq(weights: Array, scale: Array, zero_point: Array, hessian: Array, dtype:
 
         def round_row(targets: Array, row: tuple[Array, ...]) -> tuple[Array, Array]:
             index, weight, step, zero, shares = row
-            steps = jnp.round(jnp.nan_to_num(targets[index] / step))
-            rounded = jnp.clip(steps, float(dtype.qmin) - zero, float(dtype.qmax) - zero) * step
+            rounded = element_of(dtype).nearest(jnp.nan_to_num(targets[index] / step), zero) * step
             return targets + shares[:, None] * _finite(weight - rounded), rounded
 
         targets = original + jnp.matmul(feedback, errors, precision="highest")

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxq.core.element import element_of
 from jaxq.core.granularity import Shape
 from jaxq.core.minmax import range_grid
 from jaxq.core.qtype import QType
@@ -36,8 +37,8 @@ def tight_range(low: Array, high: Array, dtype: QType, symmetric: bool) -> tuple
     """The range of the finest symmetric grid that clips nothing. An affine one has no code to spare."""
     if not symmetric:
         return low, high
-    above = 2 ** (dtype.bits - 1) - 1
-    below = above + 1 - dtype.narrow
+    middle = element_of(dtype).middle
+    above, below = dtype.qmax - middle, middle - dtype.qmin
     extent = jnp.maximum(high * (above / (above + _OVERHANG)), -low * (above / (below + _OVERHANG)))
     return -extent, extent
 
@@ -70,8 +71,8 @@ def least_error_range(
 
     def error(bottom: Array, top: Array) -> Array:
         grid = range_grid(bottom, top, dtype, symmetric)
-        zero_point, steps = grid.zero_point.astype(jnp.float32), values / grid.scale
-        miss = jnp.clip(jnp.round(steps), float(dtype.qmin) - zero_point, float(dtype.qmax) - zero_point) - steps
+        scaled = values / grid.scale
+        miss = grid.element.nearest(scaled, grid.zero_point.astype(jnp.float32)) - scaled
         squares = miss * miss
         if bins is not None:
             counts, widths = bins

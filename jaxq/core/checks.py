@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxq.core.element import element_of
 from jaxq.core.qtype import QType
-from jaxq.core.rounding import saturate
 
 MIN_SCALE, MAX_SCALE = 2.0**-60, 2.0**30
 MAX_FLOAT = float(np.finfo(np.float32).max)
@@ -112,7 +112,7 @@ def as_zero_point(zero_point: Any, dtype: QType, name: str, wait: bool) -> Any:
         return zero_point if zero_point.dtype == np.float32 else zero_point.astype(np.float32)
     if zero_point.dtype == np.int32:
         return zero_point
-    return saturate(zero_point, dtype.qmin, dtype.qmax) if values is None else zero_point.astype(np.int32)
+    return element_of(dtype).clamp(zero_point) if values is None else zero_point.astype(np.int32)
 
 
 def check_codes(values: np.ndarray, dtype: QType, name: str) -> None:

@@ -32,9 +32,7 @@ from jaxq.core.qtype import QType, qint8
 from jaxq.core.rounding import (
     divide,
     finite_rounding_barrier,
-    round_to_codes,
     rounding_barrier,
-    subtract_zero_point,
     widen,
 )
 
@@ -104,7 +102,7 @@ def _on_device(scale: float, zero_point: int | None, dtype: QType) -> QParams:
 def integer_parts(q: QTensor) -> tuple[Array, Array]:
     """Whole numbers, as float32, and the scales that make them real. The two broadcast."""
     grid = grid_of(q).spread(q.shape)
-    whole = subtract_zero_point(codes_of(q), grid.zero_point)
+    whole = grid.element.decode(codes_of(q), grid.zero_point)
     if grid.multiplier is not None:
         whole *= grid.multiplier.astype(jnp.float32)
     return whole, grid.scale
@@ -125,20 +123,19 @@ def ste_surrogate(meaning: Array, steps: Array, grid: Grid) -> Array:
     `steps` is `meaning / scale` as the kernel computed it. The scale's gradient is the rounding error
     itself, not a difference of two large sums, so it keeps its digits at 16 bits.
     """
-    grid = grid.spread(steps.shape)
-    steps = lax.stop_gradient(steps)
-    zero_point = grid.zero_point.astype(jnp.float32)
-    rounded = jnp.round(steps)
-    code = rounded + lax.stop_gradient(zero_point)
-    bounded = jnp.clip(code, float(grid.dtype.qmin), float(grid.dtype.qmax))
-    inside = code == bounded
-    return jnp.where(inside, meaning, 0) + jnp.where(inside, rounded - steps, bounded - zero_point) * grid.step
+    grid, steps = grid.spread(steps.shape), lax.stop_gradient(steps)
+    nearest = grid.element.nearest(steps, lax.stop_gradient(grid.zero_point).astype(jnp.float32))
+    clipped = grid.element.clips(steps, nearest)
+    error = nearest - steps
+    if grid.zero_point.dtype == jnp.float32:  # a learned zero point moves the end codes' values
+        nearest += lax.stop_gradient(grid.zero_point) - grid.zero_point
+    return jnp.where(clipped, 0, meaning) + jnp.where(clipped, nearest, error) * grid.step
 
 
 def from_scaled(steps: Array, meaning: Array, grid: Grid) -> QTensor:
     """The result of an op whose kernel gives `steps`: the value in units of the output's scale."""
     zero_point = grid.spread(steps.shape).zero_point.astype(jnp.int32)
-    codes = round_to_codes(lax.stop_gradient(steps), zero_point, grid.dtype)
+    codes = grid.element.encode(lax.stop_gradient(steps), zero_point)
     return assemble(codes, grid, ste_surrogate(meaning, steps, grid))
 
 

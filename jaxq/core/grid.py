@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxq.core import granularity
+from jaxq.core.element import IntegerElement, element_of
 from jaxq.core.granularity import Blocks, Shape
 from jaxq.core.qtype import QType
 
@@ -21,6 +22,10 @@ class Grid(NamedTuple):
     blocks: Blocks = ()
     multiplier: Array | None = None  # blockwise expansion: a small integer per block
     multiplier_bits: int = 0
+
+    @property
+    def element(self) -> IntegerElement:
+        return element_of(self.dtype)
 
     @property
     def leaves(self) -> tuple[Array, ...]:

@@ -4,11 +4,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxq.core.element import element_of
 from jaxq.core.granularity import Blocks, Granularity, Shape, grouped
 from jaxq.core.grid import Grid
 from jaxq.core.qparams import clamp_scale
 from jaxq.core.qtype import QType
-from jaxq.core.rounding import divide, round_to_codes, widen
+from jaxq.core.rounding import divide, widen
 
 
 def counted(x: Array) -> tuple[Array, Array]:
@@ -30,12 +31,12 @@ def finite_range(x: Array, counts: Shape, blocks: Blocks) -> tuple[Array, Array]
 
 def range_grid(low: Array, high: Array, dtype: QType, symmetric: bool | None, blocks: Blocks = ()) -> Grid:
     """The grid that covers `low <= 0 <= high`. Signed types are symmetric by default."""
+    element = element_of(dtype)
     if dtype.signed if symmetric is None else symmetric:
-        middle = 0 if dtype.signed else 2 ** (dtype.bits - 1)
-        scale = clamp_scale(divide(jnp.maximum(-low, high), np.float32(dtype.qmax - middle)))
-        return Grid(scale, jnp.full((1,) * low.ndim, middle, jnp.int32), dtype, blocks)
+        scale = clamp_scale(divide(jnp.maximum(-low, high), np.float32(dtype.qmax - element.middle)))
+        return Grid(scale, jnp.full((1,) * low.ndim, element.middle, jnp.int32), dtype, blocks)
     scale = clamp_scale(divide(high - low, np.float32(dtype.qmax - dtype.qmin)))
-    zero_point = round_to_codes(divide(-low, scale), jnp.int32(dtype.qmin), dtype)
+    zero_point = element.encode(divide(-low, scale), jnp.int32(dtype.qmin))
     return Grid(scale, zero_point.astype(jnp.int32), dtype, blocks)
 
 

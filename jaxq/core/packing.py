@@ -6,23 +6,20 @@ evenly the flattened codes are packed, which is ONNX's order.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
+from jaxq.core.element import element_of
 from jaxq.core.granularity import Blocks, Shape, split_axis
-from jaxq.core.qtype import QType, storage_dtype
+from jaxq.core.qtype import QType
 
 
 class Packing(NamedTuple):
     axis: int = -1  # counted from the end
     flattened: Shape | None = None  # the trailing axes, if they were packed as one
-
-
-def codes_per_byte(dtype: QType) -> int:
-    return 4 if dtype.bits == 2 else 2 if dtype.bits <= 4 else 1
 
 
 def choose_packing(shape: Shape, dtype: QType, blocks: Blocks = (), first_axis: int = 0) -> Packing:
@@ -31,7 +28,7 @@ def choose_packing(shape: Shape, dtype: QType, blocks: Blocks = (), first_axis: 
     A blocked axis is the one that products contract, and the fastest to read. Otherwise the last is best.
     """
     for axis in sorted(range(-1, first_axis - len(shape) - 1, -1), key=lambda axis: axis not in dict(blocks)):
-        if shape[axis] % codes_per_byte(dtype) == 0:
+        if shape[axis] % element_of(dtype).codes_per_byte == 0:
             return Packing(axis)
     return Packing(flattened=shape[first_axis:])
 
@@ -40,40 +37,41 @@ def unpacked_shape(stored: Shape, dtype: QType, packing: Packing) -> Shape:
     if packing.flattened is not None:
         return stored[:-1] + packing.flattened
     axis = packing.axis % len(stored)
-    return (*stored[:axis], stored[axis] * codes_per_byte(dtype), *stored[axis + 1 :])
+    return (*stored[:axis], stored[axis] * element_of(dtype).codes_per_byte, *stored[axis + 1 :])
 
 
 def pack_codes(codes: Array, dtype: QType, packing: Packing) -> Array:
     if (tail := packing.flattened) is not None:
         codes = codes.reshape(*codes.shape[: codes.ndim - len(tail)], math.prod(tail))
-    count = codes_per_byte(dtype)
+    count = element_of(dtype).codes_per_byte
     width = 8 // count
     fields = split_axis(codes.astype(jnp.uint8) & (2**width - 1), packing.axis, count)
     parts = jnp.unstack(fields, axis=packing.axis)
     return sum((part << width * i for i, part in enumerate(parts[1:], 1)), parts[0])
 
 
-def field(packed: Array, dtype: QType, index: int | Array) -> Array:
-    """The `index`-th code of every byte, as int32."""
-    width = 8 // codes_per_byte(dtype)
-    on_top = packed.astype(jnp.int32) << (32 - width * (index + 1))
-    shift = lax.shift_right_arithmetic if dtype.signed else lax.shift_right_logical
-    return shift(on_top, np.int32(32 - width))
+def bit_field(words: Any, start: Any, width: int, signed: bool) -> Any:
+    """`width` bits of each word from bit `start` up, in JAX or NumPy. A signed field needs words of a signed type.
+
+    The result has the words' type, so the caller picks the lanes: int32 is fast on a CPU, and 8 bits on a GPU.
+    """
+    if not signed:
+        return (words >> start) & (2**width - 1)
+    spare = 8 * words.dtype.itemsize - width
+    return (words << (spare - start)) >> spare
 
 
-def byte_field(packed: Array, dtype: QType, index: int) -> Array:
-    """`field` without leaving 8 bits, which a CPU is slow at but a GPU's compiler takes for the cheaper."""
-    width = 8 // codes_per_byte(dtype)
-    if not dtype.signed:
-        return (packed >> width * index) & (2**width - 1)
-    return (lax.bitcast_convert_type(packed, jnp.int8) << (8 - width * (index + 1))) >> (8 - width)
+def field(packed: Any, dtype: QType, index: Any) -> Any:
+    """The `index`-th code of every byte. `packed` holds each byte in a word, as `bit_field` takes them."""
+    width = 8 // element_of(dtype).codes_per_byte
+    return bit_field(packed, width * index, width, dtype.signed)
 
 
 def unpack_codes(packed: Array, dtype: QType, packing: Packing) -> Array:
-    axis, count = packing.axis % packed.ndim, codes_per_byte(dtype)
+    axis, count = packing.axis % packed.ndim, element_of(dtype).codes_per_byte
     index = jnp.arange(count, dtype=jnp.int32).reshape([-1 if i == axis + 1 else 1 for i in range(packed.ndim + 1)])
-    codes = field(jnp.expand_dims(packed, axis + 1), dtype, index).astype(storage_dtype(dtype))
-    codes = codes.reshape(unpacked_shape(packed.shape, dtype, Packing(packing.axis)))
+    codes = field(jnp.expand_dims(packed, axis + 1).astype(jnp.int32), dtype, index)
+    codes = codes.astype(element_of(dtype).storage).reshape(unpacked_shape(packed.shape, dtype, Packing(packing.axis)))
     if packing.flattened is None:
         return codes
     return codes[..., : math.prod(packing.flattened)].reshape(packed.shape[:-1] + packing.flattened)
@@ -81,11 +79,9 @@ def unpack_codes(packed: Array, dtype: QType, packing: Packing) -> Array:
 
 def unpack_at(packed: np.ndarray, dtype: QType, packing: Packing, index: tuple[np.ndarray, ...]) -> np.ndarray:
     """`unpack_codes(...)[index]` on the host, with an array of indices for every axis."""
-    at, count = list(index), codes_per_byte(dtype)
+    at, count = list(index), element_of(dtype).codes_per_byte
     if (tail := packing.flattened) is not None:
         first = len(at) - len(tail)
         at[first:] = [np.asarray(sum(i * math.prod(tail[n + 1 :]) for n, i in enumerate(at[first:])))]
     at[packing.axis], place = np.divmod(at[packing.axis], count)
-    width = 8 // count
-    on_top = (packed[tuple(at)].astype(np.int64) << (8 - width * (place + 1))).astype(storage_dtype(dtype))
-    return on_top >> (8 - width)
+    return field(packed[tuple(at)].astype(np.int64), dtype, place).astype(element_of(dtype).storage)

@@ -9,9 +9,10 @@ import math
 
 import jax
 
+from jaxq.core.element import element_of
 from jaxq.core.granularity import Blocks, Shape, block_count
 from jaxq.core.grid import Grid
-from jaxq.core.packing import Packing, codes_per_byte, unpacked_shape
+from jaxq.core.packing import Packing, unpacked_shape
 from jaxq.core.qtype import QType
 
 
@@ -42,7 +43,7 @@ def checked_shape(stored: Shape, dtype: QType, packing: Packing | None, made: Pr
     if not _is_intact(shape, packing, made) or (
         packing is not None
         and packing.flattened is not None
-        and stored[-1:] != (block_count(math.prod(packing.flattened), codes_per_byte(dtype)),)
+        and stored[-1:] != (block_count(math.prod(packing.flattened), element_of(dtype).codes_per_byte),)
     ):
         raise ValueError(
             f"A QTensor of shape {made.shape} was mapped or split across its blocks or packed bytes. To map an axis, "

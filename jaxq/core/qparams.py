@@ -10,11 +10,11 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxq.core import checks, granularity
+from jaxq.core.element import element_of
 from jaxq.core.grad_carrier import straight_through
 from jaxq.core.granularity import Axis, BlockSize, Granularity, Shape
 from jaxq.core.grid import Grid
 from jaxq.core.qtype import QType, QTypeLike, as_qtype, qint8
-from jaxq.core.rounding import saturate
 
 
 class QParamsStatic(NamedTuple):
@@ -180,12 +180,9 @@ def fit(qparams: QParams, shape: Shape) -> Grid:
     scale, zero_point, *multiplier = map(lay_out, qparams._leaves, ("scale", "zero_point", "multiplier"))
     if jnp.issubdtype(zero_point.dtype, jnp.floating):
         zero_point = zero_point.astype(jnp.float32)
-        # The highest int32 is no float32.
-        high = min(dtype.qmax, 2**31 - 128)
-        rounded = jnp.clip(jnp.round(jnp.nan_to_num(zero_point)), float(dtype.qmin), float(high))
-        zero_point = straight_through(rounded, zero_point)
+        zero_point = straight_through(element_of(dtype).clamp(zero_point), zero_point)
     else:
-        zero_point = saturate(zero_point, dtype.qmin, dtype.qmax)
+        zero_point = element_of(dtype).clamp(zero_point)
     # Straight through, so that a learned scale that stepped out of range can come back.
     scale = scale.astype(jnp.float32)
     scale = straight_through(clamp_scale(scale), scale)

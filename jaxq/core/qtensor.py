@@ -11,13 +11,13 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxq.core import checks, granularity, provenance
+from jaxq.core.element import element_of
 from jaxq.core.grad_carrier import Routed, carriers_are_leaves, guard_lost_carrier, refuse_gradient
 from jaxq.core.granularity import Axis, Blocks, BlockSize, Shape
 from jaxq.core.grid import Grid
 from jaxq.core.packing import Packing, unpack_at, unpack_codes
 from jaxq.core.qparams import QParams, as_qparams, fit_at_once, from_grid, summarize
-from jaxq.core.qtype import QType, QTypeLike, as_qtype, storage_dtype
-from jaxq.core.rounding import saturate
+from jaxq.core.qtype import QType, QTypeLike, as_qtype
 
 
 class QTensorStatic(NamedTuple):
@@ -203,9 +203,9 @@ def _as_codes(codes: Any, dtype: QType) -> Array:
         if (values := checks.readable(codes, wait=True)) is not None:
             checks.check_codes(values, dtype, "int_repr")
         else:
-            codes = saturate(codes, dtype.qmin, dtype.qmax)
+            codes = element_of(dtype).clamp(codes)
     # NumPy's astype copies. JAX may share a host array's memory, which its owner can still change.
-    return jnp.asarray(codes.astype(storage_dtype(dtype)))
+    return jnp.asarray(codes.astype(element_of(dtype).storage))
 
 
 def assemble(stored: Array, grid: Grid, route: Array | None = None, packing: Packing | None = None) -> QTensor:

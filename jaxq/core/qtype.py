@@ -60,12 +60,6 @@ quint16 = QType(16, signed=False)
 qint32 = QType(32)
 
 
-def storage_dtype(dtype: QType) -> np.dtype:
-    """The smallest array type that holds the codes."""
-    bits = 8 if dtype.bits <= 8 else 16 if dtype.bits <= 16 else 32
-    return np.dtype(f"{'' if dtype.signed else 'u'}int{bits}")
-
-
 def as_qtype(dtype: Any, name: str = "dtype") -> QType:
     """A QType from itself or from an integer dtype such as `jnp.int8`."""
     if isinstance(dtype, QType):

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from jaxq.core.granularity import block_count
-from jaxq.core.qtype import QType, storage_dtype
+from jaxq.core.packing import bit_field
 
 
 def stream_bytes(count: int, bits: int) -> int:
@@ -34,15 +34,14 @@ def to_stream(codes: np.ndarray, bits: int) -> np.ndarray:
     return stream.reshape(-1)[: stream_bytes(codes.size, bits)]
 
 
-def from_stream(stream: np.ndarray, count: int, dtype: QType) -> np.ndarray:
-    bits = dtype.bits
+def from_stream(stream: np.ndarray, count: int, bits: int, signed: bool) -> np.ndarray:
     codes_in_group, bytes_in_group = _group(bits)
     groups = _rows(stream, bytes_in_group)
-    codes = np.empty((len(groups), codes_in_group), storage_dtype(dtype))
+    codes = np.empty((len(groups), codes_in_group), np.int8 if signed else np.uint8)
     for i in range(codes_in_group):
         byte, shift = divmod(i * bits, 8)
         code = groups[:, byte] >> shift
         if shift + bits > 8:
             code |= groups[:, byte + 1] << (8 - shift)
-        codes[:, i] = (code << (8 - bits)).view(codes.dtype) >> (8 - bits)
+        codes[:, i] = bit_field(code.view(codes.dtype), 0, bits, signed)
     return codes.reshape(-1)[:count]

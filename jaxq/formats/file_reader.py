@@ -15,12 +15,13 @@ import numpy as np
 from jax import Array, lax
 
 from jaxq.core import checks, granularity
+from jaxq.core.element import element_of
 from jaxq.core.granularity import Blocks, Granularity, Shape
 from jaxq.core.grid import Grid
-from jaxq.core.packing import Packing, codes_per_byte, pack_codes
+from jaxq.core.packing import Packing, pack_codes
 from jaxq.core.qparams import QParams, QParamsStatic, unflatten_qparams
 from jaxq.core.qtensor import QTensor, assemble
-from jaxq.core.qtype import QType, storage_dtype
+from jaxq.core.qtype import QType
 from jaxq.formats.bitstream import from_stream, stream_bytes
 from jaxq.formats.fields import brief, field, naming, present
 from jaxq.formats.file_format import (
@@ -122,7 +123,7 @@ class Reader:
             if not granularity.fits(leaf.shape, blocks, shape):
                 raise ValueError(f"scales of shape {leaf.shape} do not fit the shape {shape} and blocks {blocks}.")
         stream = np.dtype(np.uint8), (stream_bytes(math.prod(shape), dtype.bits),)
-        if (codes.dtype, codes.shape) != (stream if dtype.bits < 8 else (storage_dtype(dtype), shape)):
+        if (codes.dtype, codes.shape) != (stream if dtype.bits < 8 else (element_of(dtype).storage, shape)):
             raise ValueError(f"{codes.dtype}{list(codes.shape)} cannot be the codes of {dtype}{list(shape)}.")
         packing = _packing(node, shape, dtype)
         fits = isinstance(like, QTensor) and (like.dtype, like.shape) == (dtype, shape)
@@ -258,7 +259,7 @@ def _blocks(node: Node) -> Blocks:
 def _packing(node: Node, shape: Shape, dtype: QType) -> Packing | None:
     if "packed" not in node:
         return None
-    packed, count = field(node, "packed", dict), codes_per_byte(dtype)
+    packed, count = field(node, "packed", dict), element_of(dtype).codes_per_byte
     if count > 1 and "flattened" in packed:
         if 0 <= (tail := field(packed, "flattened", int)) <= len(shape):
             return Packing(flattened=shape[len(shape) - tail :])
@@ -270,7 +271,7 @@ def _packing(node: Node, shape: Shape, dtype: QType) -> Packing | None:
 def _read_stream(stream: Tensor, shape: Shape, dtype: QType, packing: Packing | None) -> np.ndarray:
     """The codes as the tensor holds them, decoded and packed a few rows at a time."""
     size, row, row_packing = math.prod(shape), 1, Packing(-2)
-    held = jax.ShapeDtypeStruct(shape, storage_dtype(dtype))
+    held = jax.ShapeDtypeStruct(shape, element_of(dtype).storage)
     if packing is not None:
         held = _pack_codes.eval_shape(held, dtype, packing)
         if packing.flattened is None:  # neighbouring rows share bytes
@@ -282,7 +283,7 @@ def _read_stream(stream: Tensor, shape: Shape, dtype: QType, packing: Packing | 
     counts = [min(step, size - start) for start in range(0, size, step)]
     done = 0
     for i, raw in enumerate(stream.fill(np.empty(stream_bytes(n, dtype.bits), np.uint8) for n in counts)):
-        codes = from_stream(raw, counts[i], dtype)
+        codes = from_stream(raw, counts[i], dtype.bits, dtype.signed)
         if dtype.narrow:
             checks.check_codes(codes, dtype, "int_repr")
         if packing is not None:

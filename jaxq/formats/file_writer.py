@@ -9,9 +9,9 @@ import jax
 import numpy as np
 
 from jaxq.core import checks
+from jaxq.core.element import element_of
 from jaxq.core.qparams import QParams
 from jaxq.core.qtensor import QTensor, codes_of, grid_of, packing_of
-from jaxq.core.qtype import storage_dtype
 from jaxq.formats.bitstream import to_stream
 from jaxq.formats.fields import naming
 from jaxq.formats.file_format import (
@@ -84,8 +84,10 @@ class Writer:
 
     def _qtensor(self, q: QTensor, keys: Keys) -> Node:
         grid, packing, codes = grid_of(q), packing_of(q), on_host(codes_of(q))
-        if codes.dtype != storage_dtype(q.dtype):
-            raise TypeError(f"codes of {q.dtype} are {storage_dtype(q.dtype)}, got {codes.dtype}. Do not cast them.")
+        if codes.dtype != element_of(q.dtype).storage:
+            raise TypeError(
+                f"codes of {q.dtype} are {element_of(q.dtype).storage}, got {codes.dtype}. Do not cast them."
+            )
         checks.check_codes(codes, q.dtype, "int_repr")
         stored = to_stream(codes, q.dtype.bits) if q.dtype.bits < 8 else codes
         node = {"kind": "qtensor", "shape": q.shape, "codes": self._tensor(stored, (*keys, "int_repr"))}

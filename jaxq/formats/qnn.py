@@ -10,11 +10,13 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxq.core import checks
+from jaxq.core.element import element_of
 from jaxq.core.granularity import Shape, block_sizes
 from jaxq.core.grid import Grid
+from jaxq.core.packing import bit_field
 from jaxq.core.qparams import QParams
 from jaxq.core.qtensor import QTensor, grid_of
-from jaxq.core.qtype import QType, QTypeLike, as_qtype, storage_dtype
+from jaxq.core.qtype import QType, QTypeLike, as_qtype
 from jaxq.formats import grids
 from jaxq.formats.fields import as_integers, as_scales, brief, naming
 
@@ -308,7 +310,7 @@ def from_encoding(int_repr: ArrayLike, encoding: Encoding) -> QTensor | Array:
             f"int_repr must hold {bits}-bit codes, one per element, got {values.min()} to {values.max()}. "
             "Pass the weights unpacked and before their expansion."
         )
-    return QTensor((codes << spare) >> spare if spare else codes, qparams)
+    return QTensor(bit_field(codes, 0, bits, qparams.dtype.signed) if spare else codes, qparams)
 
 
 def to_encoding(q: QTensor | ArrayLike) -> Encoding:
@@ -332,7 +334,7 @@ def to_encoding(q: QTensor | ArrayLike) -> Encoding:
             )
         if len(axes) > 1:
             raise ValueError("its scales vary along more than one axis. Requantize it per channel or per tensor.")
-        whole = bits == 8 * storage_dtype(q.dtype).itemsize
+        whole = bits == 8 * element_of(q.dtype).storage.itemsize
         if not axes:
             return (
                 ScaleOffset(scale.item(), offset.item()) if whole else BwScaleOffset(bits, scale.item(), offset.item())

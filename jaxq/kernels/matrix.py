@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxq.core.element import element_of
 from jaxq.core.granularity import block_count, spread
-from jaxq.core.packing import Packing, codes_per_byte, field, unpack_codes
+from jaxq.core.packing import Packing, field, unpack_codes
 from jaxq.core.qtype import QType, qint8
-from jaxq.core.rounding import subtract_zero_point
 
 _STATIC = {"static": True}
 
@@ -39,7 +39,7 @@ class Matrix:
         return -3 - self.depth_axis
 
     def per_byte(self, axis: int) -> int:
-        return codes_per_byte(self.dtype) if axis == self.packed_axis else 1
+        return element_of(self.dtype).codes_per_byte if axis == self.packed_axis else 1
 
     @property
     def rows(self) -> int:
@@ -68,11 +68,11 @@ class Matrix:
     def field(self, index: int) -> "Matrix":
         """The `index`-th code of every byte: far cheaper than unpacking, which interleaves them."""
         assert self.packed_axis is not None
-        axis, step = self.packed_axis, codes_per_byte(self.dtype)
+        axis, step = self.packed_axis, element_of(self.dtype).codes_per_byte
         along_depth = axis == self.depth_axis
         part = self.cut(
             axis,
-            lambda codes: field(codes, self.dtype, index).astype(jnp.int8),
+            lambda codes: field(codes.astype(jnp.int32), self.dtype, index).astype(jnp.int8),
             lambda leaf: leaf if along_depth else lax.slice_in_dim(leaf, index, None, step, axis % 3),
         )
         return dataclasses.replace(part, packed_axis=None, block=max(1, self.block // (step if along_depth else 1)))
@@ -105,7 +105,7 @@ class Matrix:
 
     def values(self) -> Array:
         """`codes - zero_point`, times the block scales, as float32."""
-        whole = subtract_zero_point(self.unpacked().codes, self.per_code(self.zero_point))
+        whole = element_of(self.dtype).decode(self.unpacked().codes, self.per_code(self.zero_point))
         return whole if self.scale is None else whole * self.per_code(self.scale)
 
 

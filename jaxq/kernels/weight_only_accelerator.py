@@ -10,9 +10,10 @@ import math
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxq.core.element import element_of
 from jaxq.core.granularity import block_count, split_axis, spread
-from jaxq.core.packing import byte_field
-from jaxq.core.rounding import subtract_zero_point, widen
+from jaxq.core.packing import field
+from jaxq.core.rounding import widen
 from jaxq.kernels.matrix import Matrix, stacked_dot, total
 
 HALF_PRECISION = jnp.bfloat16, jnp.float16
@@ -96,10 +97,11 @@ def _reduction(x: Array, w: Matrix, size: int) -> Array:
     def per_run(leaf: Array) -> Array:
         return jnp.expand_dims(spread(leaf, ((axis, w.block // size),), (runs,) * 3), axis)
 
-    def weights(field: int) -> Array:
-        grid = w.field(field) if across > 1 else w
-        codes = stored if w.packed_axis is None else byte_field(stored, w.dtype, field)
-        whole = subtract_zero_point(codes, per_run(grid.zero_point))
+    def weights(index: int) -> Array:
+        grid, codes = w.field(index) if across > 1 else w, stored
+        if w.packed_axis is not None:  # in 8-bit lanes, which a GPU's compiler takes for cheap enough to fuse
+            codes = field(lax.bitcast_convert_type(stored, jnp.int8) if w.dtype.signed else stored, w.dtype, index)
+        whole = element_of(w.dtype).decode(codes, per_run(grid.zero_point))
         return whole if grid.scale is None else whole * per_run(grid.scale)
 
     # The fields of a byte are terms of one output, or else outputs of their own.

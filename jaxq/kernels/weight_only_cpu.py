@@ -8,7 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxq.core.element import element_of
 from jaxq.core.granularity import block_count, spread
+from jaxq.core.packing import bit_field
 from jaxq.core.rounding import widen
 from jaxq.kernels.devices import may_be_split
 from jaxq.kernels.matrix import Matrix, stacked_dot, total
@@ -97,13 +99,14 @@ def _unrolled(x: Array, w: Matrix, unit: int) -> Array:
 
 def _whole(stored: Array, zero_point: Array, w: Matrix, index: int) -> Array:
     """The `index`-th code of every byte less its zero point, as float32."""
+    element = element_of(w.dtype)
     if w.packed_axis is None:
-        return (stored.astype(jnp.int32) - zero_point).astype(jnp.float32)
+        return element.decode(stored, zero_point)
     # With its sign bit flipped a field is unsigned, and one instruction extracts it.
     width = 8 // w.per_byte(w.packed_axis)
     offset = w.dtype.signed << (width - 1)
     unsigned = (stored ^ (offset * 255 // (2**width - 1))).astype(jnp.int32)
-    return (((unsigned >> width * index) & (2**width - 1)) - (zero_point + offset)).astype(jnp.float32)
+    return element.decode(bit_field(unsigned, width * index, width, signed=False), zero_point + offset)
 
 
 def _across_rows(x: Array, w: Matrix, steps: int) -> Array:

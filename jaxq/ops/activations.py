@@ -18,9 +18,9 @@ from jaxq.core.combinator import (
     ste_surrogate,
     to_scaled,
 )
+from jaxq.core.element import element_of
 from jaxq.core.qparams import QParams
 from jaxq.core.qtensor import QTensor, as_qtensor, assemble, codes_of, grid_of
-from jaxq.core.qtype import storage_dtype
 from jaxq.ops.hints import explained
 
 
@@ -109,7 +109,7 @@ def _hardtanh(q: QTensor, low: Any, high: Any) -> QTensor:
     route = ste_surrogate(meaning, to_scaled(meaning, grid), grid)
     # In int32, so that a fused chain does not narrow its codes and widen them again.
     codes, floor, ceiling = (part.astype(jnp.int32) for part in (codes_of(q), floor, ceiling))
-    return assemble(jnp.minimum(jnp.maximum(codes, floor), ceiling).astype(storage_dtype(q.dtype)), grid, route)
+    return assemble(jnp.minimum(jnp.maximum(codes, floor), ceiling).astype(element_of(q.dtype).storage), grid, route)
 
 
 @compiled

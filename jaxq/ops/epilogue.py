@@ -13,7 +13,7 @@ from jaxq.core.grad_carrier import stand_in
 from jaxq.core.qparams import QParams, fit
 from jaxq.core.qtensor import QTensor, assemble, codes_of, grad_carrier_of
 from jaxq.core.qtype import qint8, quint8
-from jaxq.core.rounding import quantize_in_dot, rounding_barrier, widen
+from jaxq.core.rounding import rounding_barrier, widen
 from jaxq.kernels import platform
 
 Activation: TypeAlias = Callable[[Array], Array]
@@ -51,15 +51,10 @@ def _requantized(value: Array, out: QParams) -> QTensor:
     if grid.dtype not in (qint8, quint8) or jax.__version_info__ < (0, 12):
         return q
 
-    def in_dot(_: Array, value: Array, scale: Array, zero_point: Array) -> Array:
-        return quantize_in_dot(value, scale, zero_point, grid.dtype)
-
-    def as_it_is(codes: Array, *_: Array) -> Array:
-        return codes
-
     spread = grid.spread(value.shape)
     parts = lax.stop_gradient((codes_of(q), value, spread.step, spread.zero_point.astype(jnp.int32)))
-    return assemble(platform.choose(*parts, cpu=as_it_is, cuda=in_dot, accelerator=as_it_is), grid, grad_carrier_of(q))
+    kept, in_dot = lambda codes, *_: codes, lambda _, *parts: grid.element.encode_in_dot(*parts)
+    return assemble(platform.choose(*parts, cpu=kept, cuda=in_dot, accelerator=kept), grid, grad_carrier_of(q))
 
 
 def as_factor_operand(value: Any, name: str) -> Any:

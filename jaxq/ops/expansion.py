@@ -8,12 +8,13 @@ from jax.typing import ArrayLike
 
 from jaxq.core import checks
 from jaxq.core.combinator import compiled, from_real, integer_parts
+from jaxq.core.element import element_of
 from jaxq.core.granularity import Granularity, as_granularity, blocks_from_end
 from jaxq.core.grid import Grid, multiplier_dtype
 from jaxq.core.minmax import minmax_grid
 from jaxq.core.qparams import clamp_scale
 from jaxq.core.qtensor import QTensor, as_qtensor, assemble, grad_carrier_of, grid_of
-from jaxq.core.qtype import QType, QTypeLike, as_qtype, qint4, qint8, qint16, storage_dtype
+from jaxq.core.qtype import QType, QTypeLike, as_qtype, qint4, qint8, qint16
 from jaxq.core.rounding import divide, widen
 
 
@@ -86,4 +87,4 @@ def _expand(q: QTensor) -> QTensor:
     dtype = qint8 if grid.dtype.bits + grid.multiplier_bits <= 8 else qint16
     blocks = blocks_from_end({axis: size for axis, size in grid.blocks if grid.scale.shape[axis] != 1}, q.ndim)
     expanded = Grid(grid.scale, jnp.zeros((1,) * q.ndim, jnp.int32), dtype, blocks)
-    return assemble(integer_parts(q)[0].astype(storage_dtype(dtype)), expanded, grad_carrier_of(q))
+    return assemble(integer_parts(q)[0].astype(element_of(dtype).storage), expanded, grad_carrier_of(q))

@@ -10,10 +10,10 @@ from jax import Array
 
 from jaxq.core import checks
 from jaxq.core.combinator import compiled
+from jaxq.core.element import saturate
 from jaxq.core.granularity import Shape, block_count, block_sizes, blocks_from_end
 from jaxq.core.packing import Packing
 from jaxq.core.qtensor import QTensor, grid_of, packing_of
-from jaxq.core.rounding import saturate
 from jaxq.ops.shape import moved
 from jaxq.ops.sharding import with_result_axes
 

@@ -8,11 +8,12 @@ from jax import Array
 
 from jaxq.core import checks
 from jaxq.core.combinator import compiled
+from jaxq.core.element import element_of
 from jaxq.core.granularity import Shape, block_count
-from jaxq.core.packing import Packing, choose_packing, codes_per_byte, pack_codes, unpack_codes
+from jaxq.core.packing import Packing, choose_packing, pack_codes, unpack_codes
 from jaxq.core.qparams import QParams
 from jaxq.core.qtensor import QTensor, as_qtensor, assemble, codes_of, grad_carrier_of, grid_of, packing_of
-from jaxq.core.qtype import QType, storage_dtype
+from jaxq.core.qtype import QType
 
 
 def pack(q: QTensor) -> QTensor:
@@ -24,7 +25,7 @@ def pack(q: QTensor) -> QTensor:
     >>> q.nbytes, jaxq.pack(q).nbytes
     (4104, 2056)
     """
-    if codes_per_byte(as_qtensor(q).dtype) == 1 or packing_of(q) is not None:
+    if element_of(as_qtensor(q).dtype).codes_per_byte == 1 or packing_of(q) is not None:
         return q
     return repack(q, packing=choose_packing(q.shape, q.dtype, grid_of(q).blocks))
 
@@ -47,7 +48,7 @@ def to_onnx_bytes(q: QTensor) -> bytes:
     '5d 08'
     """
     codes: Array = as_qtensor(q).int_repr
-    if codes_per_byte(q.dtype) > 1:
+    if element_of(q.dtype).codes_per_byte > 1:
         codes = _pack_flat(codes, dtype=q.dtype)
     return np.asarray(codes, codes.dtype.newbyteorder("<")).tobytes()
 
@@ -65,7 +66,7 @@ def from_onnx_bytes(data: bytes, shape: Shape, qparams: QParams) -> QTensor:
     shape, dtype = checks.as_ints(shape, "shape"), qparams.dtype
     if min(shape, default=0) < 0:
         raise ValueError(f"shape must not be negative, got {shape}. Pass the tensor's dims.")
-    per_byte, storage, raw = codes_per_byte(dtype), storage_dtype(dtype), np.frombuffer(data, np.uint8)
+    per_byte, storage, raw = element_of(dtype).codes_per_byte, element_of(dtype).storage, np.frombuffer(data, np.uint8)
     needed = block_count(math.prod(shape), per_byte) * storage.itemsize
     if raw.size != needed:
         raise ValueError(

@@ -6,8 +6,8 @@ from typing import Any, TypeAlias
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxq.core.element import element_of
 from jaxq.core.granularity import Shape, block_sizes
-from jaxq.core.packing import codes_per_byte
 from jaxq.core.qtensor import QTensor, codes_of, grid_of, packing_of, stored_codes
 from jaxq.core.rounding import fusable_rounding_barrier, rounding_barrier
 from jaxq.kernels import platform
@@ -50,7 +50,7 @@ def _as_matrix(q: QTensor, batch: Shape, free: Shape, contracted: Shape) -> tupl
     if packing is not None and packing.flattened is None:
         if free[-1:] == (packing.axis + q.ndim,):
             packed_axis = -3 - depth_axis
-        elif contracted[-1:] == (packing.axis + q.ndim,) and not (kept and block % codes_per_byte(q.dtype)):
+        elif contracted[-1:] == (packing.axis + q.ndim,) and not (kept and block % element_of(q.dtype).codes_per_byte):
             packed_axis = depth_axis
     codes = codes_of(q) if packed_axis is None else stored_codes(q)
     matrix = Matrix(
