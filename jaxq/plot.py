@@ -17,7 +17,7 @@ from jaxq.calibrate.choose import choose_qparams
 from jaxq.calibrate.noise import sqnr
 from jaxq.core import checks
 from jaxq.core.granularity import block_sizes
-from jaxq.core.qparams import QParams, fit_at_once
+from jaxq.core.qparams import QParams, jitted_fit
 from jaxq.core.qtensor import QTensor, grid_of
 from jaxq.core.qtype import QType
 from jaxq.model.report import Report
@@ -39,7 +39,7 @@ def staircase(grid: QParams | QTensor, *, ax: Axes | None = None) -> Axes:
     qparams = _as_qparams(grid)
     if np.size(qparams.scale) != 1 or np.size(qparams.zero_point) != 1:
         raise ValueError(f"grid must have one scale, got {qparams}. Pick one channel of a tensor, as in q[:, 0].")
-    dtype, one = qparams.dtype, fit_at_once(qparams, np.shape(qparams.scale))
+    dtype, one = qparams.dtype, jitted_fit(qparams, np.shape(qparams.scale))
     scale, zero_point = one.step.item(), one.zero_point.item()
     low, high = ((code - zero_point) * scale for code in (dtype.qmin, dtype.qmax))
     margin = scale + (high - low) / 5
@@ -68,7 +68,7 @@ def histogram(x: ArrayLike, grid: QParams | QTensor, *, ax: Axes | None = None) 
     >>> ax = jaxq.plot.histogram(x, jaxq.QParams(0.1, dtype=jaxq.qint4))
     """
     values, qparams = _values(x), _as_qparams(grid)
-    dtype, full = qparams.dtype, fit_at_once(qparams, values.shape).spread(values.shape)
+    dtype, full = qparams.dtype, jitted_fit(qparams, values.shape).spread(values.shape)
     step, zero_point = np.asarray(full.step), np.asarray(full.zero_point)
     codes = (values / step.astype(np.float64) + zero_point)[np.isfinite(values)]
     with np.errstate(over="ignore"):

@@ -115,7 +115,7 @@ def test_empty_in_gives_empty_out(shape):
     ("options", "message"),
     [
         ({"dtype": jaxq.quint4}, "Use a signed type"),
-        ({"multiplier_bits": 13}, "16 bits at most"),
+        ({"multiplier_bits": 13}, "at most 16 bits"),
         ({"multiplier_bits": 0}, "1 or more"),
         ({"block_size": {}}, "must name the input-channel axis"),
         ({"block_size": {0: 2}}, "names an axis twice"),

@@ -102,10 +102,7 @@ def _on_device(scale: float, zero_point: int | None, dtype: QType) -> QParams:
 def integer_parts(q: QTensor) -> tuple[Array, Array]:
     """Whole numbers, as float32, and the scales that make them real. The two broadcast."""
     grid = grid_of(q).spread(q.shape)
-    whole = grid.element.decode(codes_of(q), grid.zero_point)
-    if grid.multiplier is not None:
-        whole *= grid.multiplier.astype(jnp.float32)
-    return whole, grid.scale
+    return grid.times_multiplier(grid.element.decode(codes_of(q), grid.zero_point)), grid.scale
 
 
 def real(x: Any) -> Array:

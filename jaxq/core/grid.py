@@ -1,16 +1,19 @@
 """A grid laid out for data of one shape: what ops compute with."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxq.core import granularity
 from jaxq.core.element import IntegerElement, element_of
 from jaxq.core.granularity import Blocks, Shape
 from jaxq.core.qtype import QType
+from jaxq.core.scales import TwoLevelScales
+
+LEAF_NAMES = "scale", "zero_point", "multiplier"  # pytree keys, which saved checkpoints hold
 
 
 class Grid(NamedTuple):
@@ -22,6 +25,12 @@ class Grid(NamedTuple):
     blocks: Blocks = ()
     multiplier: Array | None = None  # blockwise expansion: a small integer per block
     multiplier_bits: int = 0
+
+    @classmethod
+    def from_leaves(cls, leaves: Iterable[Any], dtype: QType, blocks: Blocks = (), multiplier_bits: int = 0) -> "Grid":
+        """The reverse of `leaves`."""
+        scale, zero_point, *rest = leaves
+        return cls(scale, zero_point, dtype, blocks, next(iter(rest), None), multiplier_bits)
 
     @property
     def element(self) -> IntegerElement:
@@ -39,11 +48,13 @@ class Grid(NamedTuple):
     @property
     def step(self) -> Array:
         """The real distance between two neighbouring codes."""
-        return self.scale if self.multiplier is None else self.multiplier.astype(jnp.float32) * self.scale
+        return self.times_multiplier(self.scale)
+
+    def times_multiplier(self, x: Array) -> Array:
+        return x if self.multiplier is None else TwoLevelScales(self.multiplier_bits).decode(x, self.multiplier)
 
     def map(self, fn: Callable[[Array], Array], **changes: Any) -> "Grid":
-        multiplier = None if self.multiplier is None else fn(self.multiplier)
-        return self._replace(scale=fn(self.scale), zero_point=fn(self.zero_point), multiplier=multiplier, **changes)
+        return jax.tree.map(fn, self)._replace(**changes)
 
     def spread(self, shape: Shape, axes: Shape | None = None) -> "Grid":
         """The same grid with one entry per index in place of blocks, on `axes` or on all."""
@@ -60,6 +71,8 @@ class Grid(NamedTuple):
         return ", ".join(parts) or "per tensor"
 
 
-def multiplier_dtype(bits: int) -> np.dtype:
-    """The storage of multipliers, which run from 1 to `2**bits`."""
-    return np.dtype(np.uint8 if bits < 8 else np.uint16)
+jax.tree_util.register_pytree_node(
+    Grid,
+    lambda grid: (grid.leaves, (grid.dtype, grid.blocks, grid.multiplier_bits)),
+    lambda static, leaves: Grid.from_leaves(leaves, *static),
+)

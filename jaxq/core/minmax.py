@@ -7,9 +7,9 @@ from jax import Array, lax
 from jaxq.core.element import element_of
 from jaxq.core.granularity import Blocks, Granularity, Shape, grouped
 from jaxq.core.grid import Grid
-from jaxq.core.qparams import clamp_scale
 from jaxq.core.qtype import QType
 from jaxq.core.rounding import divide, widen
+from jaxq.core.scales import clamp_scale
 
 
 def counted(x: Array) -> tuple[Array, Array]:

@@ -1,6 +1,5 @@
 """QParams: a grid without data."""
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -13,8 +12,9 @@ from jaxq.core import checks, granularity
 from jaxq.core.element import element_of
 from jaxq.core.grad_carrier import straight_through
 from jaxq.core.granularity import Axis, BlockSize, Granularity, Shape
-from jaxq.core.grid import Grid
+from jaxq.core.grid import LEAF_NAMES, Grid
 from jaxq.core.qtype import QType, QTypeLike, as_qtype, qint8
+from jaxq.core.scales import clamp_scale
 
 
 class QParamsStatic(NamedTuple):
@@ -59,8 +59,7 @@ class QParams:
     @property
     def scale(self) -> Array:
         """The step between two codes."""
-        scale, _, *multiplier = self._leaves
-        return multiplier[0].astype(jnp.float32) * scale if multiplier else scale
+        return Grid.from_leaves(self._leaves, self.dtype, (), self._static.multiplier_bits).step
 
     @property
     def zero_point(self) -> Array:
@@ -88,7 +87,7 @@ def unflatten_qparams(static: QParamsStatic, leaves: Any) -> QParams:
     return qparams
 
 
-_KEYS = tuple(map(jax.tree_util.GetAttrKey, ("scale", "zero_point", "multiplier")))
+_KEYS = tuple(map(jax.tree_util.GetAttrKey, LEAF_NAMES))
 jax.tree_util.register_pytree_with_keys(
     QParams,
     lambda p: (tuple(zip(_KEYS, p._leaves)), p._static),
@@ -177,7 +176,7 @@ def fit(qparams: QParams, shape: Shape) -> Grid:
             raise ValueError(f"{name} of shape {found} does not fit data of shape {shape}. {cure}.")
         return leaf
 
-    scale, zero_point, *multiplier = map(lay_out, qparams._leaves, ("scale", "zero_point", "multiplier"))
+    scale, zero_point, *multiplier = map(lay_out, qparams._leaves, LEAF_NAMES)
     if jnp.issubdtype(zero_point.dtype, jnp.floating):
         zero_point = zero_point.astype(jnp.float32)
         zero_point = straight_through(element_of(dtype).clamp(zero_point), zero_point)
@@ -186,23 +185,7 @@ def fit(qparams: QParams, shape: Shape) -> Grid:
     # Straight through, so that a learned scale that stepped out of range can come back.
     scale = scale.astype(jnp.float32)
     scale = straight_through(clamp_scale(scale), scale)
-    return Grid(scale, zero_point, dtype, blocks, multiplier[0] if multiplier else None, multiplier_bits)
+    return Grid.from_leaves((scale, zero_point, *multiplier), dtype, blocks, multiplier_bits)
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _fitted_leaves(qparams: QParams, shape: Shape) -> tuple[Array, ...]:
-    return fit(qparams, shape).leaves
-
-
-def fit_at_once(qparams: QParams, shape: Shape) -> Grid:
-    """`fit` as one compiled call, for use outside an op."""
-    dtype, named, _, multiplier_bits = qparams._static
-    scale, zero_point, *multiplier = _fitted_leaves(qparams, shape)
-    return Grid(
-        scale, zero_point, dtype, named.layout(shape)[1], multiplier[0] if multiplier else None, multiplier_bits
-    )
-
-
-def clamp_scale(scale: Array) -> Array:
-    """Into the allowed range; NaN becomes the smallest scale."""
-    return jnp.where(scale > checks.MIN_SCALE, jnp.minimum(scale, checks.MAX_SCALE), checks.MIN_SCALE)
+jitted_fit = jax.jit(fit, static_argnums=1)  # one dispatch, for use outside an op

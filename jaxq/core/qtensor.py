@@ -14,9 +14,9 @@ from jaxq.core import checks, granularity, provenance
 from jaxq.core.element import element_of
 from jaxq.core.grad_carrier import Routed, carriers_are_leaves, guard_lost_carrier, refuse_gradient
 from jaxq.core.granularity import Axis, Blocks, BlockSize, Shape
-from jaxq.core.grid import Grid
+from jaxq.core.grid import LEAF_NAMES, Grid
 from jaxq.core.packing import Packing, unpack_at, unpack_codes
-from jaxq.core.qparams import QParams, as_qparams, fit_at_once, from_grid, summarize
+from jaxq.core.qparams import QParams, as_qparams, from_grid, jitted_fit, summarize
 from jaxq.core.qtype import QType, QTypeLike, as_qtype
 
 
@@ -74,7 +74,7 @@ class QTensor(metaclass=_NamesTheCure):
         qparams = as_qparams(scale, None if unset else zero_point, dtype, named=named)
         if qparams is None:
             raise TypeError("scale must be a number, an array or a QParams, got None. Pass the codes' scale.")
-        grid = fit_at_once(qparams, codes.shape)
+        grid = jitted_fit(qparams, codes.shape)
         codes = _as_codes(codes, grid.dtype)
         route = None
         if grid.zero_point.dtype != jnp.int32 and checks.is_tracer(grid.zero_point):
@@ -257,8 +257,7 @@ def grid_of(q: QTensor) -> Grid:
                 f"This QTensor's scales of shape {leaf.shape} do not fit its data of shape {q.shape}. "
                 "Map or shard a tensor with its scales: see jaxq.batched and jaxq.partition_specs."
             )
-    scale, zero_point, *multiplier = q._leaves
-    return Grid(scale, zero_point, dtype, blocks, multiplier[0] if multiplier else None, multiplier_bits)
+    return Grid.from_leaves(q._leaves, dtype, blocks, multiplier_bits)
 
 
 def as_qtensor(q: Any, name: str = "q") -> QTensor:
@@ -286,7 +285,7 @@ def _flatten(q: QTensor) -> tuple[tuple[Any, ...], QTensorStatic]:
     return (data, *leaves), q._static
 
 
-_KEYS = tuple(map(jax.tree_util.GetAttrKey, ("int_repr", "scale", "zero_point", "multiplier")))
+_KEYS = tuple(map(jax.tree_util.GetAttrKey, ("int_repr", *LEAF_NAMES)))
 
 
 def _flatten_with_keys(q: QTensor) -> tuple[tuple[Any, ...], QTensorStatic]:

@@ -7,9 +7,9 @@ import numpy as np
 
 from jaxq.core import checks
 from jaxq.core.granularity import Shape, block_count
-from jaxq.core.grid import multiplier_dtype
 from jaxq.core.qparams import QParams, summarize
 from jaxq.core.qtype import QType
+from jaxq.core.scales import TwoLevelScales
 from jaxq.formats import grids
 from jaxq.formats.fields import naming
 
@@ -57,8 +57,9 @@ class Encoding:
         if self._block_size is not None and self._block_size < 1:
             raise ValueError(f"block_size must be at least 1, got {self._block_size}.")
         if self._multiplier is not None:
-            grids.check_expansion(self.dtype, self._multiplier_bits, self._multiplier, self._zero_point)
-            object.__setattr__(self, "_multiplier", self._multiplier.astype(multiplier_dtype(self._multiplier_bits)))
+            two_level = TwoLevelScales(self._multiplier_bits)
+            two_level.check(self.dtype, self._multiplier, self._zero_point)
+            object.__setattr__(self, "_multiplier", self._multiplier.astype(two_level.storage))
 
     @property
     def is_float(self) -> bool:

@@ -9,8 +9,8 @@ import numpy as np
 
 from jaxq.core import checks
 from jaxq.core.granularity import Shape
-from jaxq.core.qtype import QType
-from jaxq.formats.grids import check_expansion
+from jaxq.core.grid import Grid
+from jaxq.core.scales import TwoLevelScales
 
 VERSION = 1
 METADATA_KEY = "jaxq"  # the only one: safetensors writes several in a random order
@@ -65,12 +65,12 @@ def _key_of(entry: Any) -> Any:
     return next((getattr(entry, name) for name in ("key", "name", "idx") if hasattr(entry, name)), str(entry))
 
 
-def check_grid(leaves: list[np.ndarray], dtype: QType, multiplier_bits: int, of_tensor: bool) -> None:
+def check_grid(grid: Grid, of_tensor: bool) -> None:
     """Run on both sides, so that what was saved loads.
 
     The scale and zero point of a QParams may be anything: training moves them, and using them clamps them.
     """
-    scale, zero_point, *multiplier = leaves
+    scale, zero_point, *_ = map(np.asarray, grid.leaves)
     if of_tensor:
         if scale.dtype != np.float32 or zero_point.dtype != np.int32:
             raise ValueError(
@@ -78,8 +78,8 @@ def check_grid(leaves: list[np.ndarray], dtype: QType, multiplier_bits: int, of_
                 "Leave QTensors out when casting a tree."
             )
         checks.as_scale(scale, "scale", wait=True)
-        checks.check_codes(zero_point, dtype, "zero_point")
-    if multiplier:
-        if multiplier[0].dtype not in (np.uint8, np.uint16):
-            raise ValueError(f"multipliers must be uint8 or uint16, got {multiplier[0].dtype}.")
-        check_expansion(dtype, multiplier_bits, multiplier[0], zero_point)
+        checks.check_codes(zero_point, grid.dtype, "zero_point")
+    if grid.multiplier is not None:
+        if grid.multiplier.dtype not in (np.uint8, np.uint16):
+            raise ValueError(f"multipliers must be uint8 or uint16, got {grid.multiplier.dtype}.")
+        TwoLevelScales(grid.multiplier_bits).check(grid.dtype, np.asarray(grid.multiplier), zero_point)

@@ -3,12 +3,13 @@
 Each node becomes a *loader*, so that the whole manifest is checked before any tensor is read.
 """
 
+import dataclasses
 import functools
 import io
 import math
 import zlib
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -17,7 +18,7 @@ from jax import Array, lax
 from jaxq.core import checks, granularity
 from jaxq.core.element import element_of
 from jaxq.core.granularity import Blocks, Granularity, Shape
-from jaxq.core.grid import Grid
+from jaxq.core.grid import LEAF_NAMES, Grid
 from jaxq.core.packing import Packing, pack_codes
 from jaxq.core.qparams import QParams, QParamsStatic, unflatten_qparams
 from jaxq.core.qtensor import QTensor, assemble
@@ -44,7 +45,8 @@ CHUNK_CODES = 2**23  # decoded at a time, so that loading needs little memory be
 _pack_codes = jax.jit(pack_codes, static_argnums=(1, 2))
 
 
-class Tensor(NamedTuple):
+@dataclasses.dataclass
+class Tensor:
     """An array in the file, not read yet."""
 
     file: io.BufferedReader
@@ -115,11 +117,11 @@ class Reader:
         return lambda: _weakly_typed(data.read()) if weak else _to_device(data.read())
 
     def _qtensor(self, node: Node, like: Any) -> Loader:
-        dtype, bits, leaves = self._grid(node)
-        shape, blocks, codes = _shape(node), _blocks(node), self._tensor(node, "codes")
+        grid = self._grid(node)
+        dtype, blocks, shape, codes = grid.dtype, grid.blocks, _shape(node), self._tensor(node, "codes")
         if blocks != granularity.blocks_from_end(dict(blocks), max(len(shape), 1)):
             raise ValueError(f"the blocks {brief.repr(blocks)} do not fit the shape {shape}.")
-        for leaf in leaves:
+        for leaf in grid.leaves:
             if not granularity.fits(leaf.shape, blocks, shape):
                 raise ValueError(f"scales of shape {leaf.shape} do not fit the shape {shape} and blocks {blocks}.")
         stream = np.dtype(np.uint8), (stream_bytes(math.prod(shape), dtype.bits),)
@@ -130,36 +132,28 @@ class Reader:
         _match(like, f"a QTensor of {dtype}{list(shape)}", fits)
 
         def load() -> QTensor:
-            grid = [leaf.read() for leaf in leaves]
-            check_grid(grid, dtype, bits, of_tensor=True)
+            loaded = _read_grid(grid, of_tensor=True)
             if dtype.bits < 8:
                 stored = _read_stream(codes, shape, dtype, packing)
             else:
                 checks.check_codes(stored := codes.read(), dtype, "int_repr")
-            scale, zero_point, *rest = map(_to_device, grid)
-            on_device = Grid(scale, zero_point, dtype, blocks, rest[0] if rest else None, bits)
-            return assemble(_to_device(stored), on_device, None, packing)
+            return assemble(_to_device(stored), loaded, None, packing)
 
         return load
 
     def _qparams(self, node: Node, like: Any) -> Loader:
-        dtype, bits, leaves = self._grid(node)
-        named = Granularity(_integers(field(node, "axes", list)), _blocks(node))
-        static = QParamsStatic(dtype, named, field(node, "aligned", bool), bits)
-        _match(like, f"QParams of {dtype}", isinstance(like, QParams) and like.dtype == dtype)
+        grid = self._grid(node)
+        named = Granularity(_integers(field(node, "axes", list)), grid.blocks)
+        static = QParamsStatic(grid.dtype, named, field(node, "aligned", bool), grid.multiplier_bits)
+        _match(like, f"QParams of {grid.dtype}", isinstance(like, QParams) and like.dtype == grid.dtype)
+        return lambda: unflatten_qparams(static, _read_grid(grid, of_tensor=False).leaves)
 
-        def load() -> QParams:
-            grid = [leaf.read() for leaf in leaves]
-            check_grid(grid, dtype, bits, of_tensor=False)
-            return unflatten_qparams(static, map(_to_device, grid))
-
-        return load
-
-    def _grid(self, node: Node) -> tuple[QType, int, list[Tensor]]:
+    def _grid(self, node: Node) -> Grid:
+        """Its leaves are Tensors, for `_read_grid`."""
         saved, bits = field(node, "type", dict), field(node, "multiplier_bits", int)
         dtype = QType(field(saved, "bits", int), field(saved, "signed", bool), field(saved, "narrow", bool))
-        names = ("scale", "zero_point", "multiplier") if bits else ("scale", "zero_point")
-        return dtype, bits, [self._tensor(node, name) for name in names]
+        leaves = [self._tensor(node, name) for name in LEAF_NAMES[: 3 if bits else 2]]
+        return Grid.from_leaves(leaves, dtype, _blocks(node), bits)
 
     def _tensor(self, node: Node, key: str) -> Tensor:
         saved = field(node, key, dict)
@@ -266,6 +260,12 @@ def _packing(node: Node, shape: Shape, dtype: QType) -> Packing | None:
     elif count > 1 and -len(shape) <= (axis := field(packed, "axis", int)) < 0 and shape[axis] % count == 0:
         return Packing(axis)
     raise ValueError(f"{dtype}{list(shape)} cannot be packed as {brief.repr(packed)}.")
+
+
+def _read_grid(grid: Grid, of_tensor: bool) -> Grid:
+    grid = jax.tree.map(Tensor.read, grid)
+    check_grid(grid, of_tensor)
+    return grid.map(_to_device)
 
 
 def _read_stream(stream: Tensor, shape: Shape, dtype: QType, packing: Packing | None) -> np.ndarray:

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxq.core import checks
 from jaxq.core.element import element_of
+from jaxq.core.grid import LEAF_NAMES, Grid
 from jaxq.core.qparams import QParams
 from jaxq.core.qtensor import QTensor, codes_of, grid_of, packing_of
 from jaxq.formats.bitstream import to_stream
@@ -102,10 +103,9 @@ class Writer:
 
     def _grid(self, value: QTensor | QParams, keys: Keys) -> Node:
         leaves, bits = list(map(on_host, value._leaves)), value._static.multiplier_bits
-        check_grid(leaves, value.dtype, bits, of_tensor=isinstance(value, QTensor))
+        check_grid(Grid.from_leaves(leaves, value.dtype, (), bits), of_tensor=isinstance(value, QTensor))
         dtype = {"bits": value.dtype.bits, "signed": value.dtype.signed, "narrow": value.dtype.narrow}
-        named = zip(("scale", "zero_point", "multiplier"), leaves)
-        tensors = {name: self._tensor(leaf, (*keys, name)) for name, leaf in named}
+        tensors = {name: self._tensor(leaf, (*keys, name)) for name, leaf in zip(LEAF_NAMES, leaves)}
         return {"type": dtype, "multiplier_bits": bits} | tensors
 
     def _tensor(self, value: Any, keys: Keys) -> Node:

@@ -25,21 +25,6 @@ def as_shape(shape: Any) -> Shape:
     return shape
 
 
-def check_expansion(dtype: QType, bits: int, multiplier: np.ndarray, zero_point: np.ndarray) -> None:
-    """What lets `expand` and the integer kernels multiply codes by multipliers without wrapping."""
-    if not dtype.signed or not 1 <= bits <= 16 - dtype.bits:
-        raise ValueError(
-            f"a blockwise expansion needs signed codes that make at most 16 bits with their multipliers, "
-            f"got {dtype} with {bits}-bit multipliers."
-        )
-    if (bad := (multiplier < 1) | (multiplier > 2**bits)).any():
-        raise ValueError(f"{bits}-bit multipliers must lie between 1 and {2**bits}, got {multiplier[bad][0]}.")
-    if zero_point.any():
-        raise ValueError(
-            f"a blockwise expansion must be symmetric, got the zero point {zero_point[zero_point != 0][0]}."
-        )
-
-
 def input_axis(axis: int, ndim: int) -> int:
     """The input-channel axis, along which blocks run, in [N, K], [K, N], OIHW and HWIO weights."""
     if ndim < 2 or axis not in (0, ndim - 1):
@@ -96,6 +81,5 @@ def to_qparams(
     """From checked leaves of the data's rank. Equal zero points are held once."""
     if zero_point.size and zero_point.min() == zero_point.max():
         zero_point = zero_point.flat[:1].reshape((1,) * scale.ndim)
-    blocks = blocks_from_end(block_size or {}, scale.ndim)
     leaves = jax.device_put((scale, zero_point.astype(np.int32), multiplier))
-    return from_grid(Grid(leaves[0], leaves[1], dtype, blocks, leaves[2], multiplier_bits))
+    return from_grid(Grid.from_leaves(leaves, dtype, blocks_from_end(block_size or {}, scale.ndim), multiplier_bits))

@@ -17,6 +17,7 @@ from jaxq.core.packing import bit_field
 from jaxq.core.qparams import QParams
 from jaxq.core.qtensor import QTensor, grid_of
 from jaxq.core.qtype import QType, QTypeLike, as_qtype
+from jaxq.core.scales import TwoLevelScales
 from jaxq.formats import grids
 from jaxq.formats.fields import as_integers, as_scales, brief, naming
 
@@ -349,7 +350,7 @@ def to_encoding(q: QTensor | ArrayLike) -> Encoding:
 def _expansion(grid: Grid, shape: Shape) -> BlockwiseExpansion:
     scale, zero_point, multiplier = map(grids.on_host, grid.leaves)
     dtype, bits = grid.dtype, grid.multiplier_bits
-    grids.check_expansion(dtype, bits, multiplier, zero_point)
+    TwoLevelScales(bits).check(dtype, multiplier, zero_point)
     if dtype.bits + bits not in (8, 16):
         raise ValueError(
             f"QNN expands to exactly 8 or 16 bits, not {dtype.bits + bits}. "

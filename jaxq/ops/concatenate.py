@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
@@ -11,12 +12,7 @@ from jaxq.core import checks
 from jaxq.core.combinator import Operand, Scale, as_operand, compiled, from_real, output_qparams, real
 from jaxq.core.granularity import block_count, block_sizes
 from jaxq.core.qparams import QParams
-from jaxq.core.qtensor import (
-    QTensor,
-    assemble,
-    codes_of,
-    grid_of,
-)
+from jaxq.core.qtensor import QTensor, assemble, codes_of, grid_of
 from jaxq.core.qtype import QTypeLike
 from jaxq.ops.hints import explained
 from jaxq.ops.sharding import sharded_like
@@ -70,11 +66,9 @@ def _concatenate(parts: tuple[Any, ...], out: QParams | None, *, axis: int) -> Q
     grids = [grid_of(part).spread(part.shape, tuple(lost)) for part in parts]
     lengths = [block_count(part.shape[axis], 1 if axis in lost else sizes[0][axis]) for part in parts]
 
-    def join(leaves: list[Array]) -> Array:
+    def join(*leaves: Array) -> Array:
         common = jnp.broadcast_shapes(*((*x.shape[:axis], 1, *x.shape[axis + 1 :]) for x in leaves))
         shapes = [(*common[:axis], length, *common[axis + 1 :]) for length in lengths]
         return jnp.concatenate([sharded_like(x, parts[0]) for x in map(jnp.broadcast_to, leaves, shapes)], axis)
 
-    scale, zero_point, *multiplier = (join(list(leaves)) for leaves in zip(*(grid.leaves for grid in grids)))
-    grid = grids[0]._replace(scale=scale, zero_point=zero_point, multiplier=multiplier[0] if multiplier else None)
-    return assemble(jnp.concatenate([codes_of(part) for part in parts], axis), grid, meaning)
+    return assemble(jnp.concatenate([codes_of(part) for part in parts], axis), jax.tree.map(join, *grids), meaning)

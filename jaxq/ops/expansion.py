@@ -10,12 +10,12 @@ from jaxq.core import checks
 from jaxq.core.combinator import compiled, from_real, integer_parts
 from jaxq.core.element import element_of
 from jaxq.core.granularity import Granularity, as_granularity, blocks_from_end
-from jaxq.core.grid import Grid, multiplier_dtype
+from jaxq.core.grid import Grid
 from jaxq.core.minmax import minmax_grid
-from jaxq.core.qparams import clamp_scale
 from jaxq.core.qtensor import QTensor, as_qtensor, assemble, grad_carrier_of, grid_of
-from jaxq.core.qtype import QType, QTypeLike, as_qtype, qint4, qint8, qint16
-from jaxq.core.rounding import divide, widen
+from jaxq.core.qtype import QType, QTypeLike, as_qtype, qint4
+from jaxq.core.rounding import widen
+from jaxq.core.scales import TwoLevelScales
 
 
 def quantize_blockwise_expansion(
@@ -54,11 +54,7 @@ def quantize_blockwise_expansion(
             "Write {2: 32} for an HWIO kernel, or {1: 32} for OIHW."
         )
     named, bits = as_granularity(axis, block_size), checks.as_int(multiplier_bits, "multiplier_bits")
-    if not qtype.signed or not 1 <= bits <= 16 - qtype.bits:
-        raise ValueError(
-            f"dtype={qtype} with multiplier_bits={bits} does not expand to int8 or int16. "
-            "Use a signed type, and 1 or more multiplier bits that make 16 bits at most with it."
-        )
+    TwoLevelScales(bits).expanded_type(qtype)  # raises if there is none
     return _quantize(weights, named=named, dtype=qtype, bits=bits)
 
 
@@ -66,8 +62,7 @@ def quantize_blockwise_expansion(
 def _quantize(x: Array, *, named: Granularity, dtype: QType, bits: int) -> QTensor:
     grid = minmax_grid(x, dtype, True, named)
     others = tuple(axis for axis in range(x.ndim) if axis not in named.axes)
-    channel = clamp_scale(grid.scale.max(others, keepdims=True, initial=0) * 2.0**-bits)
-    multiplier = jnp.clip(jnp.round(divide(grid.scale, channel)), 1, 2**bits).astype(multiplier_dtype(bits))
+    channel, multiplier = TwoLevelScales(bits).encode(grid.scale, others)
     return from_real(widen(x), grid._replace(scale=channel, multiplier=multiplier, multiplier_bits=bits))
 
 
@@ -84,7 +79,7 @@ def expand(q: QTensor) -> QTensor:
 @compiled
 def _expand(q: QTensor) -> QTensor:
     grid = grid_of(q)
-    dtype = qint8 if grid.dtype.bits + grid.multiplier_bits <= 8 else qint16
+    dtype = TwoLevelScales(grid.multiplier_bits).expanded_type(grid.dtype)
     blocks = blocks_from_end({axis: size for axis, size in grid.blocks if grid.scale.shape[axis] != 1}, q.ndim)
     expanded = Grid(grid.scale, jnp.zeros((1,) * q.ndim, jnp.int32), dtype, blocks)
     return assemble(integer_parts(q)[0].astype(element_of(dtype).storage), expanded, grad_carrier_of(q))
