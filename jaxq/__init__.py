@@ -4,12 +4,13 @@ from jaxq import aimet, plot, qnn
 from jaxq.calibrate.choose import choose_qparams
 from jaxq.calibrate.noise import sqnr
 from jaxq.calibrate.observers import Observer
-from jaxq.core.combinator import live
 from jaxq.core.grad_carrier import differentiable
 from jaxq.core.qparams import QParams
 from jaxq.core.qtensor import QTensor
 from jaxq.core.qtype import QType, qint2, qint4, qint8, qint16, qint32, quint2, quint4, quint8, quint16
+from jaxq.core.real import live
 from jaxq.formats.files import load, save
+from jaxq.formats.onnx_bytes import from_onnx_bytes, to_onnx_bytes
 from jaxq.kernels.pallas import use_pallas
 from jaxq.model.plan import Plan, prepare
 from jaxq.model.recipe import Recipe, Spec
@@ -17,19 +18,12 @@ from jaxq.model.report import Report
 from jaxq.ops.activations import hardtanh, leaky_relu, prelu, relu, relu6
 from jaxq.ops.arithmetic import add, add_relu, mul, sub
 from jaxq.ops.concatenate import concatenate
-from jaxq.ops.contraction import dot_general, einsum, matmul
 from jaxq.ops.conv import conv
 from jaxq.ops.expansion import expand, quantize_blockwise_expansion
-from jaxq.ops.packing import from_onnx_bytes, pack, to_onnx_bytes, unpack
+from jaxq.ops.matmul import dot_general, einsum, matmul
+from jaxq.ops.packing import pack, unpack
 from jaxq.ops.pooling import avg_pool, max_pool, mean
-from jaxq.ops.quantize import (
-    dequantize,
-    fake_quantize,
-    quantize,
-    quantize_per_channel,
-    quantize_per_tensor,
-    requantize,
-)
+from jaxq.ops.quantize import dequantize, fake_quantize, quantize, quantize_per_channel, quantize_per_tensor, requantize
 from jaxq.ops.shape import batched
 from jaxq.ops.sharding import partition_specs, shard
 

@@ -7,8 +7,10 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxq.core import checks
-from jaxq.core.combinator import Operand, compiled, real
+from jaxq.core.arguments import Operand
+from jaxq.core.jit import compiled
 from jaxq.core.qtensor import QTensor
+from jaxq.core.real import real
 
 
 def sqnr(x: ArrayLike, q: Operand) -> Array:

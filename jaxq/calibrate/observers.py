@@ -12,8 +12,8 @@ from jax.typing import ArrayLike
 
 from jaxq.calibrate import histogram, ranges
 from jaxq.core import checks
-from jaxq.core.combinator import compiled
 from jaxq.core.granularity import Axis, BlockSize, Granularity, Shape, as_granularity, grouped
+from jaxq.core.jit import compiled
 from jaxq.core.minmax import counted, finite_range, range_grid
 from jaxq.core.qparams import QParams, from_grid
 from jaxq.core.qtype import QType, QTypeLike, as_qtype, qint8

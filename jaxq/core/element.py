@@ -23,6 +23,7 @@ class IntegerElement:
         self.dtype, bits = dtype, dtype.bits
         self.storage = np.dtype(f"{'' if dtype.signed else 'u'}int{8 if bits <= 8 else 16 if bits <= 16 else 32}")
         self.codes_per_byte = 4 if bits == 2 else 2 if bits <= 4 else 1  # when packed
+        self.packed_bits = 8 * self.storage.itemsize // self.codes_per_byte
         self.middle = 0 if dtype.signed else 2 ** (bits - 1)  # the zero point of a symmetric grid
 
     def nearest(self, scaled: Array, zero_point: Array | float) -> Array:

@@ -63,7 +63,7 @@ def bit_field(words: Any, start: Any, width: int, signed: bool) -> Any:
 
 def field(packed: Any, dtype: QType, index: Any) -> Any:
     """The `index`-th code of every byte. `packed` holds each byte in a word, as `bit_field` takes them."""
-    width = 8 // element_of(dtype).codes_per_byte
+    width = element_of(dtype).packed_bits
     return bit_field(packed, width * index, width, dtype.signed)
 
 

@@ -260,13 +260,6 @@ def grid_of(q: QTensor) -> Grid:
     return Grid.from_leaves(q._leaves, dtype, blocks, multiplier_bits)
 
 
-def as_qtensor(q: Any, name: str = "q") -> QTensor:
-    if not isinstance(q, QTensor):
-        cure = checks.torch_cure(q) or "Make one with jaxq.quantize(x, scale), or use jax.numpy and jax.nn on floats"
-        raise TypeError(f"{name} must be a QTensor, got {type(q).__name__}. {cure}.")
-    return q
-
-
 def unflatten_qtensor(static: QTensorStatic, children: Any) -> QTensor:
     q = object.__new__(QTensor)
     q._data, q._leaves, q._static = children[0], tuple(children[1:]), static

@@ -10,7 +10,7 @@ from jaxq.core.granularity import Shape, block_count
 from jaxq.core.qparams import QParams, summarize
 from jaxq.core.qtype import QType
 from jaxq.core.scales import TwoLevelScales
-from jaxq.formats import grids
+from jaxq.formats import layouts
 from jaxq.formats.fields import naming
 
 # ONNX's types, which are all that version 2 has.
@@ -76,9 +76,9 @@ class Encoding:
         with naming(f"Encoding {self.name!r}"):
             if not isinstance(self.dtype, QType):
                 raise ValueError(f"the tensor stays in {self.dtype}, so it has no QParams. Check is_float first.")
-            shape = grids.as_shape(shape)
+            shape = layouts.as_shape(shape)
             if self._block_size is None and self._scale.size == 1:
-                return grids.to_qparams(self.dtype, self._scale.reshape(()), self._zero_point.reshape(()))
+                return layouts.to_qparams(self.dtype, self._scale.reshape(()), self._zero_point.reshape(()))
             if axis is not None:
                 (axis,) = checks.as_axes(checks.as_int(axis, "axis"), len(shape))
             elif self._axis is None and len(shape) != 1:
@@ -87,10 +87,10 @@ class Encoding:
                     "Pass axis=0 for [N, K] or OIHW weights, or axis=-1 for [K, N] or HWIO."
                 )
             if self._block_size is None:
-                return grids.to_qparams(self.dtype, *self._per_channel(shape, axis))
+                return layouts.to_qparams(self.dtype, *self._per_channel(shape, axis))
             leaves, block_axis = self._per_block(shape, axis, self._block_size)
             blocks, multiplier = {block_axis: self._block_size}, None if self._multiplier is None else leaves[2]
-            return grids.to_qparams(self.dtype, leaves[0], leaves[1], blocks, multiplier, self._multiplier_bits)
+            return layouts.to_qparams(self.dtype, leaves[0], leaves[1], blocks, multiplier, self._multiplier_bits)
 
     def _per_channel(self, shape: Shape, axis: int | None) -> tuple[np.ndarray, np.ndarray]:
         axes = checks.as_axes((self._axis or 0) if axis is None else axis, len(shape))
@@ -99,13 +99,13 @@ class Encoding:
                 f"its {self._scale.size} scales do not fit axis {axes[0]} of shape {shape}. "
                 "Pass the axis of the output channels."
             )
-        return grids.along(self._scale, axes, len(shape)), grids.along(self._zero_point, axes, len(shape))
+        return layouts.along(self._scale, axes, len(shape)), layouts.along(self._zero_point, axes, len(shape))
 
     def _per_block(self, shape: Shape, axis: int | None, size: int) -> tuple[list[np.ndarray], int]:
         """The leaves, of the data's rank, and the axis of their blocks."""
         found, own_axis = self._leaves[-1].shape, self._axis
         if own_axis is not None:
-            others = [i for i in grids.varying_axes(*self._leaves) if i != own_axis]
+            others = [i for i in layouts.varying_axes(*self._leaves) if i != own_axis]
             if axis is None or (len(found) == len(shape) and axis in others):
                 counts = [block_count(n, size) if i == own_axis else n for i, n in enumerate(shape)]
                 spatial = [i for i in range(len(shape)) if i != own_axis and (others or len(shape) != 2)]
@@ -118,7 +118,7 @@ class Encoding:
                     )
                 return self._leaves, own_axis
         axis = axis or 0
-        inputs = grids.input_axis(axis, len(shape))
+        inputs = layouts.input_axis(axis, len(shape))
         counts = [shape[axis], block_count(shape[inputs], size)]
         rows = self._by_channel()
         if rows[-1].size != counts[0] * counts[1] or (rows[-1].ndim == 2 and len(rows[-1]) != counts[0]):
@@ -126,7 +126,7 @@ class Encoding:
                 f"its scales of shape {found} do not fit the {counts[0]} channels of {counts[1]} blocks that "
                 f"shape {shape} has on axes {axis} and {inputs}. Check the shape and the axis."
             )
-        return [grids.along(leaf.reshape(counts[0], -1), (axis, inputs), len(shape)) for leaf in rows], inputs
+        return [layouts.along(leaf.reshape(counts[0], -1), (axis, inputs), len(shape)) for leaf in rows], inputs
 
     @property
     def _leaves(self) -> list[np.ndarray]:
@@ -137,7 +137,7 @@ class Encoding:
         """The leaves of a blocked encoding, channel by channel: a row each, where the channels are known."""
         if self._axis is None:
             return self._leaves if self._multiplier is None else [x.reshape(self._scale.size, -1) for x in self._leaves]
-        if len([i for i in grids.varying_axes(*self._leaves) if i != self._axis]) > 1:
+        if len([i for i in layouts.varying_axes(*self._leaves) if i != self._axis]) > 1:
             raise ValueError(
                 f"its scales of shape {self._leaves[-1].shape} vary along more than channels and blocks, which "
                 "only version 2 can hold, in the layout that it was written for."

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxq.core import checks
 from jaxq.core.qtype import QType
-from jaxq.formats import grids
+from jaxq.formats import layouts
 from jaxq.formats.aimet_encoding import INTEGER_TYPES, Encoding
 from jaxq.formats.atomic import FilePath, as_path
 from jaxq.formats.fields import as_floats, as_integers, as_scales, brief, field, naming, present
@@ -238,5 +238,5 @@ def _scales(entry: dict[str, Any]) -> tuple[np.ndarray, np.ndarray | None]:
     if scale.size == 1:
         scale = scale.reshape((1,) * multiplier.ndim)
     elif scale.ndim == 1:
-        scale = grids.along(scale, checks.as_axes(field(quantized, "axis", int), multiplier.ndim), multiplier.ndim)
+        scale = layouts.along(scale, checks.as_axes(field(quantized, "axis", int), multiplier.ndim), multiplier.ndim)
     return scale, multiplier

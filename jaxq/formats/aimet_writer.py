@@ -12,7 +12,7 @@ from jaxq.core.granularity import Shape, block_sizes
 from jaxq.core.qparams import QParams, fit
 from jaxq.core.qtensor import QTensor, grid_of
 from jaxq.core.qtype import QType
-from jaxq.formats import grids
+from jaxq.formats import layouts
 from jaxq.formats.aimet_encoding import INTEGER_TYPES, Encoding
 from jaxq.formats.atomic import FilePath, as_path, replacing
 from jaxq.formats.fields import brief, naming
@@ -94,12 +94,12 @@ def _as_encoding(name: str, value: Any, flat: bool) -> Encoding:
         raise ValueError(f"AIMET has no narrow types such as {value.dtype}. Use the full range.")
     if not all(map(np.size, value._leaves)) or (isinstance(value, QTensor) and not value.size):
         raise ValueError("it is empty. Leave it out.")
-    checks.as_scale(grids.on_host(value._leaves[0]), "scale", wait=True)
+    checks.as_scale(layouts.on_host(value._leaves[0]), "scale", wait=True)
     shape = value.shape if isinstance(value, QTensor) else _smallest_shape(value)
     grid = grid_of(value) if isinstance(value, QTensor) else fit(value, shape)
-    scale, zero_point, *multipliers = map(grids.on_host, grid.leaves)
+    scale, zero_point, *multipliers = map(layouts.on_host, grid.leaves)
     scale, zero_point = np.broadcast_arrays(scale, zero_point.astype(np.int64))
-    axes, sizes = grids.varying_axes(*grid.leaves), block_sizes(grid.blocks, len(shape))
+    axes, sizes = layouts.varying_axes(*grid.leaves), block_sizes(grid.blocks, len(shape))
     common: dict[str, Any] = {"name": name, "dtype": value.dtype, "is_param": isinstance(value, QTensor) or bool(axes)}
     blocked = [axis for axis in axes if sizes[axis] > 1]
     if not multipliers and not blocked and len(axes) < 2:
@@ -109,7 +109,7 @@ def _as_encoding(name: str, value: Any, flat: bool) -> Encoding:
     if len(blocked) > 1 or not (blocked or multipliers or len(shape) == 2):
         raise ValueError(f"it is {grid.describe()}. AIMET has one channel axis, and blocks on one other.")
     if flat or multipliers:
-        axis, inputs = grids.weight_axes((multipliers or [scale])[0], scale if multipliers else None, sizes)
+        axis, inputs = layouts.weight_axes((multipliers or [scale])[0], scale if multipliers else None, sizes)
     else:
         inputs = (blocked or [1])[0]
         axis = 1 - inputs if len(shape) == 2 else inputs

@@ -1,4 +1,4 @@
-"""Codes of fewer than 8 bits as one run of bits: row-major, lowest bit first, in two's complement."""
+"""Codes as one run of bits: row-major, lowest bit first, in two's complement."""
 
 import math
 
@@ -22,6 +22,8 @@ def _rows(flat: np.ndarray, length: int) -> np.ndarray:
 
 
 def to_stream(codes: np.ndarray, bits: int) -> np.ndarray:
+    if bits >= 8:
+        return np.asarray(codes, codes.dtype.newbyteorder("<"))
     codes_in_group, bytes_in_group = _group(bits)
     groups = _rows(codes.reshape(-1).view(np.uint8), codes_in_group)
     stream = np.zeros((len(groups), bytes_in_group), np.uint8)
@@ -34,14 +36,16 @@ def to_stream(codes: np.ndarray, bits: int) -> np.ndarray:
     return stream.reshape(-1)[: stream_bytes(codes.size, bits)]
 
 
-def from_stream(stream: np.ndarray, count: int, bits: int, signed: bool) -> np.ndarray:
+def from_stream(stream: np.ndarray, count: int, bits: int, storage: np.dtype) -> np.ndarray:
+    if bits >= 8:
+        return stream.view(storage.newbyteorder("<"))
     codes_in_group, bytes_in_group = _group(bits)
     groups = _rows(stream, bytes_in_group)
-    codes = np.empty((len(groups), codes_in_group), np.int8 if signed else np.uint8)
+    codes = np.empty((len(groups), codes_in_group), storage)
     for i in range(codes_in_group):
         byte, shift = divmod(i * bits, 8)
         code = groups[:, byte] >> shift
         if shift + bits > 8:
             code |= groups[:, byte + 1] << (8 - shift)
-        codes[:, i] = bit_field(code.view(codes.dtype), 0, bits, signed)
+        codes[:, i] = bit_field(code.view(storage), 0, bits, storage.kind == "i")
     return codes.reshape(-1)[:count]

@@ -283,7 +283,7 @@ def _read_stream(stream: Tensor, shape: Shape, dtype: QType, packing: Packing | 
     counts = [min(step, size - start) for start in range(0, size, step)]
     done = 0
     for i, raw in enumerate(stream.fill(np.empty(stream_bytes(n, dtype.bits), np.uint8) for n in counts)):
-        codes = from_stream(raw, counts[i], dtype.bits, dtype.signed)
+        codes = from_stream(raw, counts[i], dtype.bits, element_of(dtype).storage)
         if dtype.narrow:
             checks.check_codes(codes, dtype, "int_repr")
         if packing is not None:

@@ -26,7 +26,7 @@ from jaxq.formats.file_format import (
     dtype_named,
     is_key,
 )
-from jaxq.formats.grids import on_host
+from jaxq.formats.layouts import on_host
 
 _ARRAYS = (jax.Array, np.ndarray, np.generic)
 _CODE = (type, types.ModuleType, types.FunctionType)
@@ -90,7 +90,7 @@ class Writer:
                 f"codes of {q.dtype} are {element_of(q.dtype).storage}, got {codes.dtype}. Do not cast them."
             )
         checks.check_codes(codes, q.dtype, "int_repr")
-        stored = to_stream(codes, q.dtype.bits) if q.dtype.bits < 8 else codes
+        stored = to_stream(codes, q.dtype.bits)
         node = {"kind": "qtensor", "shape": q.shape, "codes": self._tensor(stored, (*keys, "int_repr"))}
         if packing is not None:
             flattened = packing.flattened

@@ -18,7 +18,7 @@ from jaxq.core.qparams import QParams
 from jaxq.core.qtensor import QTensor, grid_of
 from jaxq.core.qtype import QType, QTypeLike, as_qtype
 from jaxq.core.scales import TwoLevelScales
-from jaxq.formats import grids
+from jaxq.formats import layouts
 from jaxq.formats.fields import as_integers, as_scales, brief, naming
 
 _PREFIX = "QNN_QUANTIZATION_ENCODING_"
@@ -40,7 +40,7 @@ class Encoding:
         QParams(scale=0.5, zero_point=3, dtype=quint4)
         """
         with naming(type(self).__name__):
-            return self._qparams(grids.as_shape(shape), self._code_type(as_qtype(dtype)))
+            return self._qparams(layouts.as_shape(shape), self._code_type(as_qtype(dtype)))
 
     def to_dict(self) -> dict[str, dict[str, Any]]:
         """The fields under QNN's name for the encoding, ready for JSON. `from_dict` reads it.
@@ -99,7 +99,7 @@ class ScaleOffset(Encoding):
         self._set_integer("offset")
 
     def _qparams(self, shape: Shape, dtype: QType) -> QParams:
-        return grids.to_qparams(dtype, np.array(self.scale, np.float32), _zero_points(self.offset, dtype))
+        return layouts.to_qparams(dtype, np.array(self.scale, np.float32), _zero_points(self.offset, dtype))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,7 +121,7 @@ class AxisScaleOffset(Encoding):
             )
 
     def _qparams(self, shape: Shape, dtype: QType) -> QParams:
-        return grids.to_qparams(dtype, *_channels(self.axis, *_columns(self.scale_offset), shape, dtype))
+        return layouts.to_qparams(dtype, *_channels(self.axis, *_columns(self.scale_offset), shape, dtype))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -169,7 +169,7 @@ class BwAxisScaleOffset(_BitWidth):
         self._set("offsets", as_integers(self.offsets, "offsets"), self.num_elements)
 
     def _qparams(self, shape: Shape, dtype: QType) -> QParams:
-        return grids.to_qparams(dtype, *_channels(self.axis, self.scales, self.offsets, shape, dtype))
+        return layouts.to_qparams(dtype, *_channels(self.axis, self.scales, self.offsets, shape, dtype))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -220,16 +220,16 @@ class BlockwiseExpansion(Encoding):
     def _qparams(self, shape: Shape, dtype: QType) -> QParams:
         scale, zero_point = _channels(self.axis, *_columns(self.scale_offsets), shape, dtype)
         axis = self.axis % len(shape)
-        inputs, count = grids.input_axis(axis, len(shape)), self.num_blocks_per_axis
+        inputs, count = layouts.input_axis(axis, len(shape)), self.num_blocks_per_axis
         if shape[inputs] % count or not shape[inputs]:
             raise ValueError(
                 f"num_blocks_per_axis is {count}, which does not divide the {shape[inputs]} input channels on "
                 f"axis {inputs} of shape {shape}. Check the shape and the axis."
             )
         flat = np.array(self.blocks_scale8 or self.blocks_scale16 or (), f"uint{self.block_scale_storage_type}")
-        multiplier = grids.along(flat.reshape(shape[axis], count), (axis, inputs), len(shape))
+        multiplier = layouts.along(flat.reshape(shape[axis], count), (axis, inputs), len(shape))
         block_size = {inputs: shape[inputs] // count}
-        return grids.to_qparams(dtype, scale, zero_point, block_size, multiplier, self.block_scale_bitwidth)
+        return layouts.to_qparams(dtype, scale, zero_point, block_size, multiplier, self.block_scale_bitwidth)
 
 
 _KINDS = (Undefined, ScaleOffset, AxisScaleOffset, BwScaleOffset, BwAxisScaleOffset, BlockwiseExpansion)
@@ -262,7 +262,7 @@ def _channels(axis: int, scales: Any, offsets: Any, shape: Shape, dtype: QType) 
             "Check the axis: in QNN it is 0 for [N, K] weights and the last for [K, N] and HWIO."
         )
     scale, zero_point = np.array(scales, np.float32), _zero_points(offsets, dtype)
-    return grids.along(scale, axes, len(shape)), grids.along(zero_point, axes, len(shape))
+    return layouts.along(scale, axes, len(shape)), layouts.along(zero_point, axes, len(shape))
 
 
 def from_dict(data: Mapping[str, Any]) -> Encoding:
@@ -325,10 +325,10 @@ def to_encoding(q: QTensor | ArrayLike) -> Encoding:
         return Undefined()
     grid = grid_of(q)
     with naming(f"No QNN encoding fits {q.dtype}{list(q.shape)}, {grid.describe()}"):
-        scale, offset = grids.on_host(grid.scale), -grids.on_host(grid.zero_point).astype(np.int64)
+        scale, offset = layouts.on_host(grid.scale), -layouts.on_host(grid.zero_point).astype(np.int64)
         if grid.multiplier is not None:
             return _expansion(grid, q.shape)
-        axes, bits = grids.varying_axes(scale, offset), q.dtype.bits
+        axes, bits = layouts.varying_axes(scale, offset), q.dtype.bits
         if any(block_sizes(grid.blocks, q.ndim)[axis] > 1 for axis in axes):
             raise ValueError(
                 "its blocks have float scales. Use quantize_blockwise_expansion, or one scale per channel."
@@ -341,14 +341,14 @@ def to_encoding(q: QTensor | ArrayLike) -> Encoding:
                 ScaleOffset(scale.item(), offset.item()) if whole else BwScaleOffset(bits, scale.item(), offset.item())
             )
         count = q.shape[axes[0]]
-        scales, offsets = (tuple(grids.across(leaf, axes, (count,)).tolist()) for leaf in (scale, offset))
+        scales, offsets = (tuple(layouts.across(leaf, axes, (count,)).tolist()) for leaf in (scale, offset))
         if whole:
             return AxisScaleOffset(axes[0], count, tuple(map(ScaleOffset, scales, offsets)))
         return BwAxisScaleOffset(bits, axes[0], count, scales, offsets)
 
 
 def _expansion(grid: Grid, shape: Shape) -> BlockwiseExpansion:
-    scale, zero_point, multiplier = map(grids.on_host, grid.leaves)
+    scale, zero_point, multiplier = map(layouts.on_host, grid.leaves)
     dtype, bits = grid.dtype, grid.multiplier_bits
     TwoLevelScales(bits).check(dtype, multiplier, zero_point)
     if dtype.bits + bits not in (8, 16):
@@ -356,11 +356,11 @@ def _expansion(grid: Grid, shape: Shape) -> BlockwiseExpansion:
             f"QNN expands to exactly 8 or 16 bits, not {dtype.bits + bits}. "
             f"Use multiplier_bits={(8 if dtype.bits + bits < 8 else 16) - dtype.bits}, or jaxq.expand(q)."
         )
-    axis, inputs = grids.weight_axes(multiplier, scale, block_sizes(grid.blocks, len(shape)))
+    axis, inputs = layouts.weight_axes(multiplier, scale, block_sizes(grid.blocks, len(shape)))
     size, count = block_sizes(grid.blocks, len(shape))[inputs], multiplier.shape[inputs]
     if count > 1 and shape[inputs] % size:
         raise ValueError(f"its last block is short. Use a block size that divides {shape[inputs]}, or jaxq.expand(q).")
-    pairs = tuple(ScaleOffset(value, 0) for value in grids.across(scale, (axis,), (shape[axis],)).tolist())
-    flat = tuple(grids.across(multiplier, (axis, inputs), (shape[axis], count)).ravel().tolist())
+    pairs = tuple(ScaleOffset(value, 0) for value in layouts.across(scale, (axis,), (shape[axis],)).tolist())
+    flat = tuple(layouts.across(multiplier, (axis, inputs), (shape[axis], count)).ravel().tolist())
     storage = 8 * multiplier.itemsize
     return BlockwiseExpansion(axis, pairs, count, bits, storage, *((flat, None) if storage == 8 else (None, flat)))

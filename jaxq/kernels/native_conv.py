@@ -10,7 +10,7 @@ from jaxq.core.granularity import Shape
 from jaxq.core.qtype import QType
 from jaxq.kernels.integer import MAX_DEPTH
 from jaxq.kernels.matrix import total
-from jaxq.kernels.windows import Window, taps
+from jaxq.kernels.sliding import Window, taps
 
 
 def _is_plain(kernel: Shape, window: Window) -> bool:

@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxq.calibrate.observers import ObserverState
 from jaxq.core import checks
-from jaxq.core.combinator import compiled
+from jaxq.core.jit import compiled
 from jaxq.model import grids
 from jaxq.model.blueprint import Blueprint
 from jaxq.model.interpret import States, bind, run

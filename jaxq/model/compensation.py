@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.sharding import reshard
 
 from jaxq.calibrate.gptq import gptq
-from jaxq.core.combinator import compiled
+from jaxq.core.jit import compiled
 from jaxq.core.qparams import fit
 from jaxq.core.rounding import widen
 from jaxq.kernels.devices import replicated

@@ -9,10 +9,12 @@ import numpy as np
 from jax import Array, lax
 
 from jaxq.calibrate.noise import decibels, sqnr
-from jaxq.core.combinator import compiled, real, to_scaled
+from jaxq.core.jit import compiled
 from jaxq.core.qparams import QParams, fit
 from jaxq.core.qtensor import QTensor
+from jaxq.core.real import real
 from jaxq.core.rounding import widen
+from jaxq.core.ste import to_scaled
 from jaxq.kernels.devices import replicated
 from jaxq.model import grids
 from jaxq.model.blueprint import Blueprint

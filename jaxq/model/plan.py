@@ -7,8 +7,8 @@ from typing import Any
 import jax
 from jax import Array, lax
 
-from jaxq.core.combinator import compiled
 from jaxq.core.grad_carrier import carriers_are_leaves
+from jaxq.core.jit import compiled
 from jaxq.core.qtensor import QTensor, stored_codes
 from jaxq.model import calibration, compensation, grids, measure
 from jaxq.model.blueprint import Blueprint, calls, draw_up

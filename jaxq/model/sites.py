@@ -12,8 +12,8 @@ from jaxq.core.granularity import Shape
 from jaxq.core.qtensor import QTensor
 from jaxq.model.recipe import Spec
 from jaxq.model.views import SHARED, Groups, View, dtype_of, shape_of, typed_as
-from jaxq.ops.contraction import dot_general
 from jaxq.ops.conv import conv
+from jaxq.ops.matmul import dot_general
 
 
 class Roles(NamedTuple):

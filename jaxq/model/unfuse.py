@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn, Literal
 
 from jaxq.model.views import dtype_of, shape_of
-from jaxq.ops.product import free_axes
+from jaxq.ops.dot_lowering import free_axes
 
 
 def unfused(eqn: JaxprEqn, makers: dict[Any, JaxprEqn], is_weight: Callable[[Any], bool]) -> JaxprEqn:

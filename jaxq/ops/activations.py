@@ -7,20 +7,13 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxq.core import checks
-from jaxq.core.combinator import (
-    Operand,
-    Scale,
-    as_operand,
-    compiled,
-    from_real,
-    output_qparams,
-    real,
-    ste_surrogate,
-    to_scaled,
-)
+from jaxq.core.arguments import Operand, Scale, as_operand, as_qtensor, output_qparams
 from jaxq.core.element import element_of
+from jaxq.core.jit import compiled
 from jaxq.core.qparams import QParams
-from jaxq.core.qtensor import QTensor, as_qtensor, assemble, codes_of, grid_of
+from jaxq.core.qtensor import QTensor, assemble, codes_of, grid_of
+from jaxq.core.real import real
+from jaxq.core.ste import from_real, ste_surrogate, to_scaled
 from jaxq.ops.hints import explained
 
 

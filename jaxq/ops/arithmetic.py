@@ -9,21 +9,14 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxq.core import checks
-from jaxq.core.combinator import (
-    Operand,
-    Scale,
-    as_operand,
-    compiled,
-    finish,
-    from_scaled,
-    integer_parts,
-    output_qparams,
-    real,
-)
+from jaxq.core.arguments import Operand, Scale, as_operand, output_qparams
+from jaxq.core.jit import compiled
 from jaxq.core.qparams import QParams, fit
 from jaxq.core.qtensor import QTensor
 from jaxq.core.qtype import QTypeLike
+from jaxq.core.real import integer_parts, real
 from jaxq.core.rounding import divide, finite_rounding_barrier, rounding_barrier
+from jaxq.core.ste import finish, from_scaled
 from jaxq.ops.hints import explained
 
 

@@ -9,11 +9,14 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxq.core import checks
-from jaxq.core.combinator import Operand, Scale, as_operand, compiled, from_real, output_qparams, real
+from jaxq.core.arguments import Operand, Scale, as_operand, output_qparams
 from jaxq.core.granularity import block_count, block_sizes
+from jaxq.core.jit import compiled
 from jaxq.core.qparams import QParams
 from jaxq.core.qtensor import QTensor, assemble, codes_of, grid_of
 from jaxq.core.qtype import QTypeLike
+from jaxq.core.real import real
+from jaxq.core.ste import from_real
 from jaxq.ops.hints import explained
 from jaxq.ops.sharding import sharded_like
 

@@ -8,17 +8,19 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxq.core import checks
-from jaxq.core.combinator import Operand, Scale, compiled, real
+from jaxq.core.arguments import Operand, Scale
+from jaxq.core.jit import compiled
 from jaxq.core.qtensor import QTensor, grid_of
 from jaxq.core.qtype import QTypeLike
+from jaxq.core.real import real
 from jaxq.core.rounding import rounding_barrier
-from jaxq.kernels.windows import Window
-from jaxq.ops.conv_product import convolve
+from jaxq.kernels.sliding import Window
+from jaxq.ops.conv_lowering import convolve
+from jaxq.ops.dot_lowering import expanded
 from jaxq.ops.epilogue import Activation, Epilogue, as_epilogue, as_factor_operand, as_float, with_gradient_of
 from jaxq.ops.hints import explained
-from jaxq.ops.product import expanded
 from jaxq.ops.sharding import with_result_axes
-from jaxq.ops.window import Padding, Sizes, as_window
+from jaxq.ops.window_arguments import Padding, Sizes, as_window
 
 _FEW_PIXELS = 64  # above this, dequantizing the kernel is small beside the work
 

@@ -8,12 +8,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxq.core import checks
-from jaxq.core.combinator import as_operand, from_real, output_qparams, real
+from jaxq.core.arguments import as_operand, output_qparams
 from jaxq.core.grad_carrier import stand_in
 from jaxq.core.qparams import QParams, fit
 from jaxq.core.qtensor import QTensor, assemble, codes_of, grad_carrier_of
 from jaxq.core.qtype import qint8, quint8
+from jaxq.core.real import real
 from jaxq.core.rounding import rounding_barrier, widen
+from jaxq.core.ste import from_real
 from jaxq.kernels import platform
 
 Activation: TypeAlias = Callable[[Array], Array]

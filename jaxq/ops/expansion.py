@@ -7,15 +7,18 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxq.core import checks
-from jaxq.core.combinator import compiled, from_real, integer_parts
+from jaxq.core.arguments import as_qtensor
 from jaxq.core.element import element_of
 from jaxq.core.granularity import Granularity, as_granularity, blocks_from_end
 from jaxq.core.grid import Grid
+from jaxq.core.jit import compiled
 from jaxq.core.minmax import minmax_grid
-from jaxq.core.qtensor import QTensor, as_qtensor, assemble, grad_carrier_of, grid_of
+from jaxq.core.qtensor import QTensor, assemble, grad_carrier_of, grid_of
 from jaxq.core.qtype import QType, QTypeLike, as_qtype, qint4
+from jaxq.core.real import integer_parts
 from jaxq.core.rounding import widen
 from jaxq.core.scales import TwoLevelScales
+from jaxq.core.ste import from_real
 
 
 def quantize_blockwise_expansion(

@@ -9,9 +9,9 @@ import numpy as np
 from jax import Array
 
 from jaxq.core import checks
-from jaxq.core.combinator import compiled
 from jaxq.core.element import saturate
 from jaxq.core.granularity import Shape, block_count, block_sizes, blocks_from_end
+from jaxq.core.jit import compiled
 from jaxq.core.packing import Packing
 from jaxq.core.qtensor import QTensor, grid_of, packing_of
 from jaxq.ops.shape import moved

@@ -2,9 +2,10 @@
 
 from typing import Any
 
+from jaxq.card import card
 from jaxq.core import checks
 from jaxq.core.qtensor import QTensor
-from jaxq.ops import arithmetic, card, contraction, hints, indexing, shape
+from jaxq.ops import arithmetic, hints, indexing, matmul, shape
 
 
 def _unwrapped(args: tuple[Any, ...], name: str) -> tuple[int, ...]:
@@ -26,7 +27,7 @@ _METHODS = {
     "reshape": reshape,
     "transpose": transpose,
     "T": property(transpose, doc="The axes reversed."),
-    "_repr_html_": card.card,
+    "_repr_html_": card,
     "__getattr__": hints.missing_attribute,
     "__getitem__": indexing.getitem,
     "__add__": lambda q, other: arithmetic.add(q, other),
@@ -35,8 +36,8 @@ _METHODS = {
     "__rsub__": lambda q, other: arithmetic.sub(other, q),
     "__mul__": lambda q, other: arithmetic.mul(q, other),
     "__rmul__": lambda q, other: arithmetic.mul(other, q),
-    "__matmul__": lambda q, other: contraction.matmul(q, other),
-    "__rmatmul__": lambda q, other: contraction.matmul(other, q),
+    "__matmul__": lambda q, other: matmul.matmul(q, other),
+    "__rmatmul__": lambda q, other: matmul.matmul(other, q),
 }
 for _name, _method in (_METHODS | hints.REFUSED_OPERATORS).items():
     setattr(QTensor, _name, _method)

@@ -10,16 +10,19 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxq.core import checks
-from jaxq.core.combinator import Scale, compiled, from_real, from_scaled, output_qparams, real
+from jaxq.core.arguments import Scale, as_qtensor, output_qparams
 from jaxq.core.granularity import Axis, Shape
 from jaxq.core.grid import Grid
+from jaxq.core.jit import compiled
 from jaxq.core.qparams import QParams, fit
-from jaxq.core.qtensor import QTensor, as_qtensor, assemble, codes_of, grid_of
+from jaxq.core.qtensor import QTensor, assemble, codes_of, grid_of
 from jaxq.core.qtype import QTypeLike
+from jaxq.core.real import real
 from jaxq.core.rounding import divide, rounding_barrier
-from jaxq.kernels.windows import Window
+from jaxq.core.ste import from_real, from_scaled
+from jaxq.kernels.sliding import Window
 from jaxq.ops.hints import explained
-from jaxq.ops.window import Padding, Sizes, as_window
+from jaxq.ops.window_arguments import Padding, Sizes, as_window
 
 
 @explained

@@ -8,12 +8,15 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxq.calibrate.choose import choose_qparams
 from jaxq.core import checks
-from jaxq.core.combinator import Scale, compiled, from_real, output_qparams, real
+from jaxq.core.arguments import Scale, as_qtensor, output_qparams
 from jaxq.core.granularity import Axis, BlockSize, as_granularity
+from jaxq.core.jit import compiled
 from jaxq.core.qparams import QParams, as_qparams
-from jaxq.core.qtensor import QTensor, as_qtensor
+from jaxq.core.qtensor import QTensor
 from jaxq.core.qtype import QType, QTypeLike, qint8
+from jaxq.core.real import real
 from jaxq.core.rounding import widen
+from jaxq.core.ste import from_real
 from jaxq.ops.hints import explained
 
 

@@ -9,20 +9,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxq.core import checks
-from jaxq.core.combinator import compiled
+from jaxq.core.arguments import as_qtensor
 from jaxq.core.granularity import Shape, block_count, block_sizes, blocks_from_end
 from jaxq.core.grid import Grid
+from jaxq.core.jit import compiled
 from jaxq.core.packing import Packing, choose_packing, pack_codes
-from jaxq.core.qtensor import (
-    QTensor,
-    as_qtensor,
-    assemble,
-    codes_of,
-    grad_carrier_of,
-    grid_of,
-    packing_of,
-    stored_codes,
-)
+from jaxq.core.qtensor import QTensor, assemble, codes_of, grad_carrier_of, grid_of, packing_of, stored_codes
 from jaxq.ops.sharding import sharded_like
 
 

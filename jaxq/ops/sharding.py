@@ -8,8 +8,9 @@ import jax
 from jax import Array
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
+from jaxq.core.arguments import as_qtensor
 from jaxq.core.granularity import block_sizes
-from jaxq.core.qtensor import QTensor, as_qtensor, grid_of, packing_of, stored_codes, unflatten_qtensor
+from jaxq.core.qtensor import QTensor, grid_of, packing_of, stored_codes, unflatten_qtensor
 
 
 def _names(entry: Any) -> tuple[Any, ...]:

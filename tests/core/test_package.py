@@ -8,7 +8,7 @@ from pathlib import Path
 import jaxq
 
 PACKAGE = Path(jaxq.__file__).parent
-LAYERS = ["core", "kernels", "calibrate", "ops", "formats", "model", "plot"]
+LAYERS = ["core", "card", "kernels", "calibrate", "ops", "formats", "model", "plot"]
 
 
 def imports(path):

@@ -10,7 +10,7 @@ from jaxq import qint2, qint4, qint8, quint4, quint8
 from jaxq.core.element import element_of
 from jaxq.core.packing import Packing
 from jaxq.kernels import native_conv
-from jaxq.kernels.windows import Window
+from jaxq.kernels.sliding import Window
 from jaxq.ops.packing import repack
 from tests import oracle
 from tests.device import cases, check

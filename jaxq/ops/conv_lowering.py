@@ -7,14 +7,14 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxq.core.combinator import integer_parts
 from jaxq.core.qtensor import QTensor, assemble, codes_of, grid_of
 from jaxq.core.qtype import qint8
+from jaxq.core.real import integer_parts
 from jaxq.core.rounding import rounding_barrier
 from jaxq.kernels import native_conv, platform
 from jaxq.kernels.matrix import as_signed_bytes
-from jaxq.kernels.windows import Window, depthwise_sum, patches
-from jaxq.ops.product import contract, expanded
+from jaxq.kernels.sliding import Window, depthwise_sum, patches
+from jaxq.ops.dot_lowering import contract, expanded
 
 _MOST_UNROLLED_TAPS = 128
 

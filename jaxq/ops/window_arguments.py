@@ -8,7 +8,7 @@ from jax import lax
 
 from jaxq.core import checks
 from jaxq.core.granularity import Shape
-from jaxq.kernels.windows import Window
+from jaxq.kernels.sliding import Window
 
 Sizes: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = str | int | Sequence[int | tuple[int, int]]

@@ -1,4 +1,4 @@
-"""Grids on the host, as outside formats see them."""
+"""The weight layouts that outside formats assume, and moving scales into and out of them on the host."""
 
 from typing import Any
 

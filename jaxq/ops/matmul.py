@@ -7,13 +7,15 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxq.core import checks
-from jaxq.core.combinator import Operand, Scale, compiled, real
+from jaxq.core.arguments import Operand, Scale
+from jaxq.core.jit import compiled
 from jaxq.core.qtensor import QTensor
 from jaxq.core.qtype import QTypeLike
+from jaxq.core.real import real
 from jaxq.core.rounding import rounding_barrier
+from jaxq.ops.dot_lowering import Dimensions, contract, free_axes
 from jaxq.ops.epilogue import Activation, Epilogue, as_epilogue, as_factor_operand, as_float, with_gradient_of
 from jaxq.ops.hints import explained
-from jaxq.ops.product import Dimensions, contract, free_axes
 from jaxq.ops.shape import untransposed
 from jaxq.ops.sharding import with_result_axes
 from jaxq.ops.subscripts import Labels, parse

@@ -1,0 +1,46 @@
+"""The operands and the output grid of an op, checked on entry."""
+
+import functools
+from typing import Any, TypeAlias
+
+import jax
+from jax.typing import ArrayLike
+
+from jaxq.core import checks
+from jaxq.core.jit import holds_tracer
+from jaxq.core.qparams import QParams, as_qparams
+from jaxq.core.qtensor import QTensor
+from jaxq.core.qtype import QType, qint8
+
+Operand: TypeAlias = QTensor | ArrayLike
+Scale: TypeAlias = QParams | ArrayLike
+
+
+def as_qtensor(q: Any, name: str = "q") -> QTensor:
+    if not isinstance(q, QTensor):
+        cure = checks.torch_cure(q) or "Make one with jaxq.quantize(x, scale), or use jax.numpy and jax.nn on floats"
+        raise TypeError(f"{name} must be a QTensor, got {type(q).__name__}. {cure}.")
+    return q
+
+
+def as_operand(value: Any, name: str) -> Any:
+    """A QTensor, an array, or a Python number, which stays weakly typed."""
+    return value if isinstance(value, QTensor) else checks.as_number_or_array(value, name)
+
+
+def output_qparams(scale: Any, zero_point: Any, dtype: Any, *operands: Any) -> QParams | None:
+    """The grid that an op's `out_` arguments name, if any."""
+    if scale is None and dtype is not None:
+        raise ValueError("out_dtype was given without out_scale. Pass both, or neither.")
+    default = next((x.dtype for x in operands if isinstance(x, QTensor)), qint8)
+    numbers = type(scale) is float and type(zero_point) in (int, type(None)) and type(dtype) in (QType, type(None))
+    if numbers and not holds_tracer(operands) and jax.sharding.get_abstract_mesh().empty:
+        return _on_device(scale, zero_point, dtype or default)
+    return as_qparams(scale, zero_point, dtype, default, prefix="out_")
+
+
+@functools.lru_cache(maxsize=1024)
+def _on_device(scale: float, zero_point: int | None, dtype: QType) -> QParams:
+    """Sending two numbers to the device takes as long as a small eager op, so do it once."""
+    with jax.ensure_compile_time_eval():
+        return jax.device_put(as_qparams(scale, zero_point, dtype, prefix="out_"))

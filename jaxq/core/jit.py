@@ -1,0 +1,49 @@
+"""`jax.jit` for ops: gradients follow QTensors across it."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import jax
+from jax.core import Tracer
+
+from jaxq.core.grad_carrier import carriers_are_leaves
+from jaxq.core.qparams import QParams
+from jaxq.core.qtensor import QTensor
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def holds_tracer(values: tuple[Any, ...]) -> bool:
+    for value in values:
+        kind = type(value)
+        if kind is QTensor:
+            parts = (value._data, value._leaves[0])
+        elif kind is QParams:
+            parts = value._leaves
+        elif isinstance(value, tuple):
+            parts = value
+        elif isinstance(value, Tracer):
+            return True
+        else:
+            continue
+        if holds_tracer(parts):
+            return True
+    return False
+
+
+def compiled(fn: F) -> F:
+    """`jax.jit` that routes cross. Keyword-only parameters are static."""
+    names = fn.__code__.co_varnames[fn.__code__.co_argcount :][: fn.__code__.co_kwonlyargcount]
+    jitted = jax.jit(fn, static_argnames=names)
+
+    @functools.wraps(fn)
+    def call(*args: Any, **static: Any) -> Any:
+        if not holds_tracer(args):
+            result = jitted(*args, **static)
+            if not holds_tracer((result,)):  # it does if a function among the arguments closes over a tracer
+                return result
+        with carriers_are_leaves(True):
+            return jitted(*args, **static)
+
+    return cast(F, call)

@@ -1,0 +1,40 @@
+"""From codes to real values, with their gradient: how an op reads its operands."""
+
+from typing import Any
+
+from jax import Array
+
+from jaxq.core.arguments import as_qtensor
+from jaxq.core.grad_carrier import straight_through
+from jaxq.core.qtensor import QTensor, assemble, codes_of, grad_carrier_of, grid_of, packing_of, stored_codes
+from jaxq.core.rounding import finite_rounding_barrier, rounding_barrier, widen
+
+
+def integer_parts(q: QTensor) -> tuple[Array, Array]:
+    """Whole numbers, as float32, and the scales that make them real. The two broadcast."""
+    grid = grid_of(q).spread(q.shape)
+    return grid.times_multiplier(grid.element.decode(codes_of(q), grid.zero_point)), grid.scale
+
+
+def real(x: Any) -> Array:
+    """An operand's float32 value, with its gradient."""
+    if not isinstance(x, QTensor):
+        return rounding_barrier(widen(x))
+    whole, scale = integer_parts(x)
+    value, route = finite_rounding_barrier(whole * scale), grad_carrier_of(x)
+    return value if route is None else straight_through(value, route)
+
+
+def live(q: QTensor) -> QTensor:
+    """Let a frozen tensor share a `scan` carry or a `cond` with a trained one, inside `differentiable`.
+
+    >>> def loss(x):
+    ...     start = jaxq.live(jaxq.QTensor(jnp.zeros(2, jnp.int8), 0.5))
+    ...     total, _ = jax.lax.scan(lambda q, _: (jaxq.add(q, x, 0.5), None), start, length=3)
+    ...     return jaxq.dequantize(total).sum()
+    >>> jax.grad(jaxq.differentiable(loss))(jnp.ones(2)).tolist()
+    [3.0, 3.0]
+    """
+    if grad_carrier_of(as_qtensor(q)) is not None:
+        return q
+    return assemble(stored_codes(q), grid_of(q), real(q), packing_of(q))

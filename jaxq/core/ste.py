@@ -1,0 +1,52 @@
+"""From real values to codes, with the straight-through estimator (STE): how an op makes its result.
+
+An op's kernel gives the codes. Its *float reference* is the same op on real values, and only its gradient is used.
+"""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxq.core.grid import Grid
+from jaxq.core.qparams import QParams, fit
+from jaxq.core.qtensor import QTensor, assemble
+from jaxq.core.rounding import divide, rounding_barrier
+
+
+def ste_surrogate(meaning: Array, steps: Array, grid: Grid) -> Array:
+    """A float whose gradient is the straight-through estimator of rounding `meaning` onto `grid`.
+
+    `steps` is `meaning / scale` as the kernel computed it. The scale's gradient is the rounding error
+    itself, not a difference of two large sums, so it keeps its digits at 16 bits.
+    """
+    grid, steps = grid.spread(steps.shape), lax.stop_gradient(steps)
+    nearest = grid.element.nearest(steps, lax.stop_gradient(grid.zero_point).astype(jnp.float32))
+    clipped = grid.element.clips(steps, nearest)
+    error = nearest - steps
+    if grid.zero_point.dtype == jnp.float32:  # a learned zero point moves the end codes' values
+        nearest += lax.stop_gradient(grid.zero_point) - grid.zero_point
+    return jnp.where(clipped, 0, meaning) + jnp.where(clipped, nearest, error) * grid.step
+
+
+def from_scaled(steps: Array, meaning: Array, grid: Grid) -> QTensor:
+    """The result of an op whose kernel gives `steps`: the value in units of the output's scale."""
+    zero_point = grid.spread(steps.shape).zero_point.astype(jnp.int32)
+    codes = grid.element.encode(lax.stop_gradient(steps), zero_point)
+    return assemble(codes, grid, ste_surrogate(meaning, steps, grid))
+
+
+def to_scaled(value: Array, grid: Grid) -> Array:
+    return divide(lax.stop_gradient(value), lax.stop_gradient(grid.spread(value.shape).step))
+
+
+def from_real(value: Array, grid: Grid | QParams) -> QTensor:
+    """The result of an op that is its float meaning, quantized once."""
+    grid = fit(grid, value.shape) if isinstance(grid, QParams) else grid
+    return from_scaled(to_scaled(value, grid), jnp.where(value == value, value, np.float32(0)), grid)
+
+
+def finish(value: Array, out: QParams | None) -> Any:
+    """`value` on the output grid or, with none, as it is."""
+    return rounding_barrier(value) if out is None else from_real(value, out)
