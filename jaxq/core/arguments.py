@@ -18,7 +18,7 @@ Scale: TypeAlias = QParams | ArrayLike
 
 def as_qtensor(q: Any, name: str = "q") -> QTensor:
     if not isinstance(q, QTensor):
-        cure = checks.torch_cure(q) or "Make one with jaxq.quantize(x, scale), or use jax.numpy and jax.nn on floats"
+        cure = checks.torch_fix(q) or "Make one with jaxq.quantize(x, scale), or use jax.numpy and jax.nn on floats"
         raise TypeError(f"{name} must be a QTensor, got {type(q).__name__}. {cure}.")
     return q
 

@@ -19,7 +19,7 @@ def is_tracer(value: Any) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
-def torch_cure(value: Any) -> str | None:
+def torch_fix(value: Any) -> str | None:
     """How to hand over a PyTorch tensor, if this is one."""
     if not type(value).__module__.startswith("torch"):
         return None
@@ -38,7 +38,7 @@ def as_array(value: Any, name: str, range_checked: bool = False) -> Any:
     if not isinstance(value, jax.Array | np.ndarray):
         if not isinstance(value, int | float | complex | list | tuple | range | np.generic):
             kind = type(value)
-            cure = torch_cure(value) or "Pass a JAX or NumPy array"
+            cure = torch_fix(value) or "Pass a JAX or NumPy array"
             if callable(getattr(value, "qparams", None)):
                 cure = "An encoding gives a grid with its qparams(shape, ...) method"
             elif kind.__name__ == "QParams":

@@ -58,20 +58,23 @@ _KEYWORDS = _by_name(
 
 def explained(op: Callable[P, T]) -> Callable[P, T]:
     """`op`, which answers arguments that it does not take with those that it does."""
+    names = inspect.signature(op).parameters
+    positional = [name for name, p in names.items() if p.kind is not p.KEYWORD_ONLY]
+    required = [name for name in positional if names[name].default is inspect.Parameter.empty]
+    usage = f"It takes {op.__name__}({', '.join(name if name in positional else f'{name}=' for name in names)})."
 
     @functools.wraps(op)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        try:
-            return op(*args, **kwargs)
-        except TypeError as error:
-            if error.__traceback__ is None or error.__traceback__.tb_next is not None:  # raised inside the op
-                raise
-            names = inspect.signature(op).parameters
+        if not kwargs.keys() <= names.keys():
             wrong = [name for name in kwargs if name not in names]
-            cures = [f"Write {ours}=" for ours in map(_RENAMED_KEYWORDS.get, wrong) if ours in names]
-            cures += [_KEYWORDS[name] for name in wrong if name in _KEYWORDS]
-            taken = ", ".join(f"{name}=" if p.kind is p.KEYWORD_ONLY else name for name, p in names.items())
-            raise TypeError(". ".join([str(error), *cures, f"It takes {op.__name__}({taken})."])) from None
+            fixes = [f"Write {ours}=" for ours in map(_RENAMED_KEYWORDS.get, wrong) if ours in names]
+            fixes += [_KEYWORDS[name] for name in wrong if name in _KEYWORDS]
+            raise TypeError(". ".join([f"{op.__name__}() has no argument {wrong[0]!r}", *fixes, usage]))
+        if len(args) > len(positional) or not kwargs.keys() >= set(required[len(args) :]):
+            raise TypeError(
+                f"{op.__name__}() got too {'many' if args[len(positional) :] else 'few'} arguments. {usage}"
+            )
+        return op(*args, **kwargs)
 
     return call
 
@@ -82,15 +85,12 @@ def missing_attribute(q: QTensor, name: str) -> Any:
     return object.__getattribute__(q, name)  # Python's own error
 
 
-def _refusal(message: str) -> Callable[..., NoReturn]:
-    def refuse(*args: Any) -> NoReturn:
-        raise TypeError(message)
-
-    return refuse
+def _refuse(q: QTensor, *operands: Any, message: str) -> NoReturn:
+    raise TypeError(message)
 
 
 REFUSED_OPERATORS = {
-    f"__{name}__": _refusal(message)
+    f"__{name}__": functools.partialmethod(_refuse, message=message)
     for name, message in _by_name(
         {
             "truediv": "A QTensor has no `/`. Use q * (1 / x), or jaxq.dequantize(q) / x.",
