@@ -1,19 +1,17 @@
 """A grid for one array."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from jaxq.calibrate import ranges
+from jaxq.calibrate.observers import Observer
 from jaxq.core import checks
-from jaxq.core.granularity import Axis, BlockSize, Granularity, as_granularity, grouped
+from jaxq.core.granularity import Axis, BlockSize, grouped
 from jaxq.core.jit import compiled
-from jaxq.core.minmax import counted, finite_range, minmax_grid, range_grid
 from jaxq.core.qparams import QParams, from_grid
-from jaxq.core.qtype import QType, QTypeLike, as_qtype, qint8
+from jaxq.core.qtype import QTypeLike, qint8
 from jaxq.kernels.devices import replicated
 
 
@@ -40,28 +38,24 @@ def choose_qparams(
     QParams(scale=3, zero_point=0, dtype=quint2)
     """
     ranges.check_method(method, percentile)
-    dtype = as_qtype(dtype)
-    return _choose(
-        checks.as_array(x, "x"),
-        dtype=dtype,
-        symmetric=ranges.is_symmetric(dtype, symmetric),
-        named=as_granularity(axis, block_size),
-        method=method,
-        percentile=float(percentile),
+    options = Observer(
+        dtype, symmetric=symmetric, axis=axis, block_size=block_size, method=method, percentile=percentile
     )
+    return _choose(checks.as_array(x, "x"), options=options)
 
 
 @compiled
-def _choose(x: Any, *, dtype: QType, symmetric: bool, named: Granularity, method: str, percentile: float) -> QParams:
-    if method == "minmax" or not x.size:
-        return from_grid(minmax_grid(x, dtype, symmetric, named))
+def _choose(x: Array, *, options: Observer) -> QParams:
+    dtype, symmetric, named, method = options.dtype, options.symmetric, options.granularity, options.method
     counts, blocks = named.layout(x.shape)
-    x, kept = counted(replicated(x) if method == "percentile" else x)  # a sort needs all of it
+    if method == "minmax" or not x.size:
+        return from_grid(ranges.range_grid(*ranges.finite_range(x, counts, blocks), dtype, symmetric, blocks))
+    x, kept = ranges.counted(replicated(x) if method == "percentile" else x)  # a sort needs all of it
     left_out = np.float32(np.nan if method == "percentile" else 0)  # zero has no error on any grid
     x = jnp.where(kept, x, left_out)
     values, shared = grouped(x, counts, blocks, left_out)
     per_scale = [1 if i in shared else n for i, n in enumerate(values.shape)]
-    low, high = (bound.reshape(per_scale) for bound in finite_range(x, counts, blocks))
+    low, high = (bound.reshape(per_scale) for bound in ranges.finite_range(x, counts, blocks))
 
     def quantile(share: float, of_magnitudes: bool) -> Array:
         return jnp.nanquantile(abs(values) if of_magnitudes else values, share, shared, keepdims=True)
@@ -71,5 +65,5 @@ def _choose(x: Any, *, dtype: QType, symmetric: bool, named: Granularity, method
     elif method == "tight":
         low, high = ranges.tight_range(low, high, dtype, symmetric)
     elif shared:
-        low, high = ranges.percentile_range(quantile, low, high, percentile, symmetric)
-    return from_grid(range_grid(low.reshape(counts), high.reshape(counts), dtype, symmetric, blocks))
+        low, high = ranges.percentile_range(quantile, low, high, options.percentile, symmetric)
+    return from_grid(ranges.range_grid(low.reshape(counts), high.reshape(counts), dtype, symmetric, blocks))

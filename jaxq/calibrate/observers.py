@@ -14,7 +14,6 @@ from jaxq.calibrate import histogram, ranges
 from jaxq.core import checks
 from jaxq.core.granularity import Axis, BlockSize, Granularity, Shape, as_granularity, grouped
 from jaxq.core.jit import compiled
-from jaxq.core.minmax import counted, finite_range, range_grid
 from jaxq.core.qparams import QParams, from_grid
 from jaxq.core.qtype import QType, QTypeLike, as_qtype, qint8
 
@@ -119,11 +118,11 @@ def _update(state: ObserverState, x: Array, *, observer: Observer) -> ObserverSt
             f"x of shape {x.shape} needs scales of shape {counts}, but state holds {state.seen.shape}. "
             "Keep the observed axes as they were in init(shape)."
         )
-    x, kept = counted(x)
+    x, kept = ranges.counted(x)
     x = jnp.where(kept, x, 0)
     flags, shared = grouped(kept, counts, blocks, False)
     seen = flags.sum(shared, jnp.float32).reshape(state.seen.shape)
-    low, high = (bound.reshape(seen.shape) for bound in finite_range(x, counts, blocks))
+    low, high = (bound.reshape(seen.shape) for bound in ranges.finite_range(x, counts, blocks))
     if observer.method == "moving_average":
         # A plain mean at first, or the first batch would outweigh the next hundred. Zeros alone show no range.
         rate = jnp.maximum(seen / jnp.maximum(state.seen + seen, 1), np.float32(1 - observer.momentum))
@@ -142,7 +141,7 @@ def _qparams(state: ObserverState, *, observer: Observer) -> QParams:
     low, high = observed_range(observer, state)
     # The scales' own shape has the data's rank, which is all that placing the blocks needs.
     _, blocks = observer.granularity.layout(low.shape)
-    grid = range_grid(low, high, observer.dtype, observer.symmetric, blocks)
+    grid = ranges.range_grid(low, high, observer.dtype, observer.symmetric, blocks)
     return from_grid(grid._replace(scale=jnp.where((state.seen > 0).any(), grid.scale, np.nan)))
 
 
@@ -159,7 +158,5 @@ def observed_range(observer: Observer, state: ObserverState) -> tuple[Array, Arr
     else:
         starts, ends = histogram.edges(low, high)
         centres, bins = starts / 2 + ends / 2, (state.histogram, ends - starts)
-        low, high = ranges.least_error_range(
-            centres, (low.ndim - 1,), low, high, observer.dtype, observer.symmetric, bins
-        )
+        low, high = ranges.least_error_range(centres, (-1,), low, high, observer.dtype, observer.symmetric, bins)
     return low[..., 0], high[..., 0]

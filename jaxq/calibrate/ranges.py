@@ -1,4 +1,4 @@
-"""Ranges narrower than min-max."""
+"""The range of values that a grid should cover, by each method, and the grid for a range."""
 
 import numbers
 from collections.abc import Callable
@@ -9,9 +9,11 @@ import numpy as np
 from jax import Array, lax
 
 from jaxq.core.element import element_of
-from jaxq.core.granularity import Shape
-from jaxq.core.minmax import range_grid
+from jaxq.core.granularity import Blocks, Shape, grouped
+from jaxq.core.grid import Grid
 from jaxq.core.qtype import QType
+from jaxq.core.rounding import divide, widen
+from jaxq.core.scales import clamp_scale
 
 METHODS = ("minmax", "tight", "percentile", "mse")
 DEFAULT_PERCENTILE = 99.99
@@ -31,6 +33,34 @@ def check_method(method: Any, percentile: Any, methods: tuple[str, ...] = METHOD
 
 def is_symmetric(dtype: QType, symmetric: bool | None) -> bool:
     return dtype.signed if symmetric is None else bool(symmetric)
+
+
+def counted(x: Array) -> tuple[Array, Array]:
+    """`x` as float32 with no gradient, and where it counts towards a range.
+
+    NaN and infinities do not. Nor does a type's lowest float, which masks use in place of minus infinity.
+    """
+    mask = np.float32(jnp.finfo(jnp.float16).min if x.dtype == jnp.float16 else -(2.0**127))
+    x = widen(lax.stop_gradient(x))
+    return x, (x > mask) & (x < np.float32(np.inf))
+
+
+def finite_range(x: Array, counts: Shape, blocks: Blocks) -> tuple[Array, Array]:
+    """The range per scale of the values that count. It includes zero."""
+    x, kept = counted(x)
+    x, shared = grouped(jnp.where(kept, x, 0), counts, blocks)
+    return x.min(shared, initial=0).reshape(counts), x.max(shared, initial=0).reshape(counts)
+
+
+def range_grid(low: Array, high: Array, dtype: QType, symmetric: bool | None, blocks: Blocks = ()) -> Grid:
+    """The grid that covers `low <= 0 <= high`. Signed types are symmetric by default."""
+    element = element_of(dtype)
+    if is_symmetric(dtype, symmetric):
+        scale = clamp_scale(divide(jnp.maximum(-low, high), np.float32(dtype.qmax - element.middle)))
+        return Grid(scale, jnp.full((1,) * low.ndim, element.middle, jnp.int32), dtype, blocks)
+    scale = clamp_scale(divide(high - low, np.float32(dtype.qmax - dtype.qmin)))
+    zero_point = element.encode(divide(-low, scale), jnp.int32(dtype.qmin))
+    return Grid(scale, zero_point.astype(jnp.int32), dtype, blocks)
 
 
 def tight_range(low: Array, high: Array, dtype: QType, symmetric: bool) -> tuple[Array, Array]:

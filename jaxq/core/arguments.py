@@ -4,9 +4,11 @@ import functools
 from typing import Any, TypeAlias
 
 import jax
+import numpy as np
 from jax.typing import ArrayLike
 
 from jaxq.core import checks
+from jaxq.core.granularity import Granularity
 from jaxq.core.jit import holds_tracer
 from jaxq.core.qparams import QParams, as_qparams
 from jaxq.core.qtensor import QTensor
@@ -14,6 +16,7 @@ from jaxq.core.qtype import QType, qint8
 
 Operand: TypeAlias = QTensor | ArrayLike
 Scale: TypeAlias = QParams | ArrayLike
+MAX_FLOAT = float(np.finfo(np.float32).max)
 
 
 def as_qtensor(q: Any, name: str = "q") -> QTensor:
@@ -24,23 +27,37 @@ def as_qtensor(q: Any, name: str = "q") -> QTensor:
 
 
 def as_operand(value: Any, name: str) -> Any:
-    """A QTensor, an array, or a Python number, which stays weakly typed."""
-    return value if isinstance(value, QTensor) else checks.as_number_or_array(value, name)
+    """A QTensor, an array, or a Python number, which, if 32 bits hold it, stays weakly typed."""
+    if isinstance(value, float):
+        return checks.as_array(value, name) if MAX_FLOAT < abs(float(value)) < np.inf else value
+    kept = isinstance(value, QTensor) or (isinstance(value, int) and abs(value) < 2**31)
+    return value if kept else checks.as_array(value, name)
+
+
+def as_factor(value: Any, name: str) -> Any:
+    """A finite scalar, such as `alpha` or a slope. Python numbers stay weakly typed."""
+    array = checks.as_array(value, name)
+    if array.ndim:
+        raise ValueError(f"{name} must be a scalar, got shape {array.shape}. For arrays use mul or prelu.")
+    if not isinstance(array, jax.Array) and not abs(float(array)) <= MAX_FLOAT:
+        raise ValueError(f"{name} must be finite in float32, got {value}. Pass a finite number.")
+    return value if type(value) is float else as_operand(value, name)
 
 
 def output_qparams(scale: Any, zero_point: Any, dtype: Any, *operands: Any) -> QParams | None:
     """The grid that an op's `out_` arguments name, if any."""
     if scale is None and dtype is not None:
         raise ValueError("out_dtype was given without out_scale. Pass both, or neither.")
-    default = next((x.dtype for x in operands if isinstance(x, QTensor)), qint8)
-    numbers = type(scale) is float and type(zero_point) in (int, type(None)) and type(dtype) in (QType, type(None))
+    if dtype is None and not isinstance(scale, QParams):
+        dtype = next((x.dtype for x in operands if isinstance(x, QTensor)), qint8)
+    numbers = type(scale) is float and type(zero_point) in (int, type(None)) and type(dtype) is QType
     if numbers and not holds_tracer(operands) and jax.sharding.get_abstract_mesh().empty:
-        return _on_device(scale, zero_point, dtype or default)
-    return as_qparams(scale, zero_point, dtype, default, prefix="out_")
+        return _on_device(scale, zero_point, dtype)
+    return as_qparams(scale, zero_point, dtype, Granularity(), "out_")
 
 
 @functools.lru_cache(maxsize=1024)
 def _on_device(scale: float, zero_point: int | None, dtype: QType) -> QParams:
     """Sending two numbers to the device takes as long as a small eager op, so do it once."""
     with jax.ensure_compile_time_eval():
-        return jax.device_put(as_qparams(scale, zero_point, dtype, prefix="out_"))
+        return jax.device_put(as_qparams(scale, zero_point, dtype, Granularity(), "out_"))

@@ -1,6 +1,5 @@
 """Checks on arguments, made once, on entry."""
 
-import math
 import operator
 from typing import Any
 
@@ -12,7 +11,6 @@ from jaxq.core.element import element_of
 from jaxq.core.qtype import QType
 
 MIN_SCALE, MAX_SCALE = 2.0**-60, 2.0**30
-MAX_FLOAT = float(np.finfo(np.float32).max)
 
 
 def is_tracer(value: Any) -> bool:
@@ -70,13 +68,6 @@ def _for_jit(value: np.ndarray, name: str, range_checked: bool) -> np.ndarray:
     return value
 
 
-def as_number_or_array(value: Any, name: str) -> Any:
-    """As `as_array`, but a Python number that 32 bits hold stays one, and so stays weakly typed."""
-    if isinstance(value, float):
-        return as_array(value, name) if MAX_FLOAT < abs(float(value)) < math.inf else value
-    return value if isinstance(value, int) and abs(value) < 2**31 else as_array(value, name)
-
-
 def readable(value: Any, wait: bool) -> np.ndarray | None:
     """The values, if a check may read them. `wait` allows waiting for a device."""
     if not isinstance(value, jax.Array):
@@ -122,16 +113,6 @@ def check_codes(values: np.ndarray, dtype: QType, name: str) -> None:
                 f"{name} must lie between {dtype.qmin} and {dtype.qmax} for {dtype}, got {found.item():.10g}. "
                 "Change the value, or name a type that holds it (jaxq.quint8 holds 0 to 255)."
             )
-
-
-def as_factor(value: Any, name: str) -> Any:
-    """A finite scalar, such as `alpha` or a slope. Python numbers stay weakly typed."""
-    array = as_array(value, name)
-    if array.ndim:
-        raise ValueError(f"{name} must be a scalar, got shape {array.shape}. For arrays use mul or prelu.")
-    if not isinstance(array, jax.Array) and not abs(float(array)) <= MAX_FLOAT:
-        raise ValueError(f"{name} must be finite in float32, got {value}. Pass a finite number.")
-    return value if type(value) is float else as_number_or_array(value, name)
 
 
 def as_int(value: Any, name: str) -> int:

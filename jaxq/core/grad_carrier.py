@@ -84,6 +84,7 @@ def stand_in(value: Array, meaning: Callable[..., Array], *args: Any) -> Array:
 
 @jax.custom_vjp
 def _guard(scale: Array, route: Array) -> Array:
+    """`scale`, which raises if a gradient arrives that `route` should have carried."""
     return scale
 
 
@@ -104,12 +105,7 @@ def _guard_backward(route_was_live: tuple[()] | None, grad: Any) -> tuple[Array 
 
 
 _guard.defvjp(_guard_forward, _guard_backward, symbolic_zeros=True)
-
-
-@functools.partial(jax.jit, inline=True)  # outside jit, shard_map cannot run a rule with symbolic zeros
-def guard_lost_carrier(scale: Array, route: Array) -> Array:
-    """`scale`, which raises if a gradient arrives that `route` should have carried."""
-    return _guard(scale, route)
+guard_lost_carrier = jax.jit(_guard, inline=True)  # outside jit, shard_map cannot run a rule with symbolic zeros
 
 
 @jax.custom_jvp

@@ -15,19 +15,13 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def holds_tracer(values: tuple[Any, ...]) -> bool:
+    """Written out, since flattening is slower and drops a QTensor's grad carrier."""
     for value in values:
-        kind = type(value)
-        if kind is QTensor:
-            parts = (value._data, value._leaves[0])
-        elif kind is QParams:
-            parts = value._leaves
-        elif isinstance(value, tuple):
-            parts = value
-        elif isinstance(value, Tracer):
-            return True
-        else:
-            continue
-        if holds_tracer(parts):
+        if type(value) is QTensor:
+            value = value._data, value._leaves[0]
+        elif type(value) is QParams:
+            value = value._leaves
+        if holds_tracer(value) if isinstance(value, tuple) else isinstance(value, Tracer):
             return True
     return False
 

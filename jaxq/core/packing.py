@@ -43,8 +43,7 @@ def unpacked_shape(stored: Shape, dtype: QType, packing: Packing) -> Shape:
 def pack_codes(codes: Array, dtype: QType, packing: Packing) -> Array:
     if (tail := packing.flattened) is not None:
         codes = codes.reshape(*codes.shape[: codes.ndim - len(tail)], math.prod(tail))
-    count = element_of(dtype).codes_per_byte
-    width = 8 // count
+    count, width = element_of(dtype).codes_per_byte, element_of(dtype).packed_bits
     fields = split_axis(codes.astype(jnp.uint8) & (2**width - 1), packing.axis, count)
     parts = jnp.unstack(fields, axis=packing.axis)
     return sum((part << width * i for i, part in enumerate(parts[1:], 1)), parts[0])

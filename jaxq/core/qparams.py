@@ -107,25 +107,16 @@ def summarize(leaf: Any) -> str:
     return low if low == high else f"{low}..{high}"
 
 
-def make_qparams(
-    scale: Any, zero_point: Any, dtype: Any, named: Granularity, prefix: str = "", wait: bool = True
-) -> QParams:
-    """Checked QParams whose host values stay on the host. `prefix` starts the arguments' names."""
+def make_qparams(scale: Any, zero_point: Any, dtype: Any, named: Granularity, prefix: str = "") -> QParams:
+    """Checked QParams whose host values stay on the host. `prefix` starts the arguments' names: "out_" in ops."""
     dtype = as_qtype(dtype, f"{prefix}dtype")
-    scale = checks.as_scale(scale, f"{prefix}scale", wait)
-    zero_point = checks.as_zero_point(zero_point, dtype, f"{prefix}zero_point", wait)
+    scale = checks.as_scale(scale, f"{prefix}scale", wait=not prefix)  # an op never waits for a device
+    zero_point = checks.as_zero_point(zero_point, dtype, f"{prefix}zero_point", wait=not prefix)
     return unflatten_qparams(QParamsStatic(dtype, named), (scale, zero_point))
 
 
-def as_qparams(
-    scale: Any,
-    zero_point: Any,
-    dtype: Any,
-    default_dtype: QType = qint8,
-    named: Granularity = Granularity(),  # noqa: B008 (immutable)
-    prefix: str = "",
-) -> QParams | None:
-    """The grid that a function's arguments name, if any. Those of ops (`out_`) never wait for a device."""
+def as_qparams(scale: Any, zero_point: Any, dtype: Any, named: Granularity, prefix: str = "") -> QParams | None:
+    """The grid that a function's arguments name, if any."""
     if scale is None:
         if zero_point is not None:
             raise ValueError(f"{prefix}zero_point was given without {prefix}scale. Pass both, or neither.")
@@ -138,8 +129,9 @@ def as_qparams(
                 "Leave those arguments out, or pass a bare scale."
             )
         return scale
-    zero_point, dtype = 0 if zero_point is None else zero_point, default_dtype if dtype is None else dtype
-    return make_qparams(scale, zero_point, dtype, named, prefix, wait=not prefix)
+    return make_qparams(
+        scale, 0 if zero_point is None else zero_point, qint8 if dtype is None else dtype, named, prefix
+    )
 
 
 def from_grid(grid: Grid) -> QParams:

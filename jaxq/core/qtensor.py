@@ -71,7 +71,7 @@ class QTensor(metaclass=_NamesTheCure):
             dtype = as_qtype(codes.dtype, "int_repr's type, or dtype,") if dtype is None else dtype
         unset = isinstance(scale, QParams | None) and isinstance(zero_point, int) and zero_point == 0
         named = granularity.as_granularity(axis, block_size)
-        qparams = as_qparams(scale, None if unset else zero_point, dtype, named=named)
+        qparams = as_qparams(scale, None if unset else zero_point, dtype, named)
         if qparams is None:
             raise TypeError("scale must be a number, an array or a QParams, got None. Pass the codes' scale.")
         grid = jitted_fit(qparams, codes.shape)
@@ -165,15 +165,13 @@ class QTensor(metaclass=_NamesTheCure):
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError("A QTensor is never dequantized silently. Use jaxq.dequantize(q) or q.int_repr.")
 
-    def __bool__(self) -> NoReturn:
-        self.__array__()
-
     def __eq__(self, other: object) -> bool:
         # Python's fallback would make `q == 0` plain False.
         if other is not self and isinstance(other, QTensor | jax.Array | np.ndarray | np.generic | int | float):
             self.__array__()
         return other is self
 
+    __bool__ = __array__
     __hash__ = object.__hash__
     __array_ufunc__ = None  # so that `numpy_array + q` comes to us
 
@@ -185,13 +183,8 @@ class QTensor(metaclass=_NamesTheCure):
         @property
         def T(self) -> "QTensor": ...
         def __add__(self, other: Any) -> Array: ...
-        def __radd__(self, other: Any) -> Array: ...
-        def __sub__(self, other: Any) -> Array: ...
-        def __rsub__(self, other: Any) -> Array: ...
-        def __mul__(self, other: Any) -> Array: ...
-        def __rmul__(self, other: Any) -> Array: ...
-        def __matmul__(self, other: Any) -> Array: ...
-        def __rmatmul__(self, other: Any) -> Array: ...
+
+        __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __matmul__ = __rmatmul__ = __add__
 
 
 def _as_codes(codes: Any, dtype: QType) -> Array:
@@ -279,11 +272,6 @@ def _flatten(q: QTensor) -> tuple[tuple[Any, ...], QTensorStatic]:
 
 
 _KEYS = tuple(map(jax.tree_util.GetAttrKey, ("int_repr", *LEAF_NAMES)))
-
-
-def _flatten_with_keys(q: QTensor) -> tuple[tuple[Any, ...], QTensorStatic]:
-    children, static = _flatten(q)
-    return tuple(zip(_KEYS, children)), static
-
-
-jax.tree_util.register_pytree_with_keys(QTensor, _flatten_with_keys, unflatten_qtensor, _flatten)
+jax.tree_util.register_pytree_with_keys(
+    QTensor, lambda q: (tuple(zip(_KEYS, _flatten(q)[0])), q._static), unflatten_qtensor, _flatten
+)

@@ -3,8 +3,6 @@
 An op's kernel gives the codes. Its *float reference* is the same op on real values, and only its gradient is used.
 """
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -12,7 +10,7 @@ from jax import Array, lax
 from jaxq.core.grid import Grid
 from jaxq.core.qparams import QParams, fit
 from jaxq.core.qtensor import QTensor, assemble
-from jaxq.core.rounding import divide, rounding_barrier
+from jaxq.core.rounding import divide
 
 
 def ste_surrogate(meaning: Array, steps: Array, grid: Grid) -> Array:
@@ -45,8 +43,3 @@ def from_real(value: Array, grid: Grid | QParams) -> QTensor:
     """The result of an op that is its float meaning, quantized once."""
     grid = fit(grid, value.shape) if isinstance(grid, QParams) else grid
     return from_scaled(to_scaled(value, grid), jnp.where(value == value, value, np.float32(0)), grid)
-
-
-def finish(value: Array, out: QParams | None) -> Any:
-    """`value` on the output grid or, with none, as it is."""
-    return rounding_barrier(value) if out is None else from_real(value, out)

@@ -8,17 +8,14 @@ import numpy as np
 from jaxq.core import checks
 from jaxq.core.granularity import Shape, block_count
 from jaxq.core.qparams import QParams, summarize
-from jaxq.core.qtype import QType
+from jaxq.core.qtype import QType, qint2, qint4, qint8, qint16, qint32, quint2, quint4, quint8, quint16
 from jaxq.core.scales import TwoLevelScales
 from jaxq.formats import layouts
 from jaxq.formats.fields import naming
 
 # ONNX's types, which are all that version 2 has.
 INTEGER_TYPES = {
-    f"{'' if signed else 'u'}int{bits}": QType(bits, signed)
-    for bits in (2, 4, 8, 16, 32)
-    for signed in (True, False)
-    if signed or bits < 32
+    str(t).removeprefix("q"): t for t in (qint2, quint2, qint4, quint4, qint8, quint8, qint16, quint16, qint32)
 }
 
 
@@ -87,19 +84,11 @@ class Encoding:
                     "Pass axis=0 for [N, K] or OIHW weights, or axis=-1 for [K, N] or HWIO."
                 )
             if self._block_size is None:
-                return layouts.to_qparams(self.dtype, *self._per_channel(shape, axis))
+                axis = (self._axis or 0) if axis is None else axis
+                return layouts.to_qparams(self.dtype, *layouts.per_channel(self._scale, self._zero_point, axis, shape))
             leaves, block_axis = self._per_block(shape, axis, self._block_size)
-            blocks, multiplier = {block_axis: self._block_size}, None if self._multiplier is None else leaves[2]
-            return layouts.to_qparams(self.dtype, leaves[0], leaves[1], blocks, multiplier, self._multiplier_bits)
-
-    def _per_channel(self, shape: Shape, axis: int | None) -> tuple[np.ndarray, np.ndarray]:
-        axes = checks.as_axes((self._axis or 0) if axis is None else axis, len(shape))
-        if shape[axes[0]] != self._scale.size:
-            raise ValueError(
-                f"its {self._scale.size} scales do not fit axis {axes[0]} of shape {shape}. "
-                "Pass the axis of the output channels."
-            )
-        return layouts.along(self._scale, axes, len(shape)), layouts.along(self._zero_point, axes, len(shape))
+            blocks = {block_axis: self._block_size}
+            return layouts.to_qparams(self.dtype, *leaves, block_size=blocks, multiplier_bits=self._multiplier_bits)
 
     def _per_block(self, shape: Shape, axis: int | None, size: int) -> tuple[list[np.ndarray], int]:
         """The leaves, of the data's rank, and the axis of their blocks."""

@@ -55,16 +55,12 @@ def save(
     for name, value in encodings.items():
         with naming(f"{path}: version {version} cannot hold the tensor {name!r}"):
             encoding = _as_encoding(name, value, flat=version == "1.0.0")
-            if version == "2.0.0":
-                sections["encodings"] += (
-                    [] if encoding.is_float else [json.dumps({"name": name} | _version_2(encoding))]
-                )
-                continue
-            lines = sections[keys[_is_param(encoding) if chosen is None else name in chosen]]
-            if version == "1.0.0":
-                lines.append(json.dumps({"name": name} | _version_1(encoding)))
-            else:
+            is_param = version != "2.0.0" and (_is_param(encoding) if chosen is None else name in chosen)
+            lines = sections[keys[is_param]]
+            if version == "0.6.1":
                 lines.append(f"{json.dumps(name)}: {json.dumps(_version_0(encoding))}")
+            elif version == "1.0.0" or not encoding.is_float:
+                lines.append(json.dumps({"name": name} | (_version_1 if version == "1.0.0" else _version_2)(encoding)))
     # A line per tensor: easy to edit and to diff, and a fraction of the size of a line per number.
     opening, closing = "{}" if version == "0.6.1" else "[]"
     with replacing(path) as draft, draft.open("w", encoding="utf-8") as file:

@@ -12,11 +12,6 @@ def stream_bytes(count: int, bits: int) -> int:
     return block_count(count * bits, 8)
 
 
-def _group(bits: int) -> tuple[int, int]:
-    """The fewest codes that fill whole bytes, and those bytes."""
-    return 8 // math.gcd(bits, 8), bits // math.gcd(bits, 8)
-
-
 def _rows(flat: np.ndarray, length: int) -> np.ndarray:
     return (np.pad(flat, (0, -flat.size % length)) if flat.size % length else flat).reshape(-1, length)
 
@@ -24,9 +19,9 @@ def _rows(flat: np.ndarray, length: int) -> np.ndarray:
 def to_stream(codes: np.ndarray, bits: int) -> np.ndarray:
     if bits >= 8:
         return np.asarray(codes, codes.dtype.newbyteorder("<"))
-    codes_in_group, bytes_in_group = _group(bits)
+    codes_in_group = 8 // math.gcd(bits, 8)  # the fewest that fill whole bytes
     groups = _rows(codes.reshape(-1).view(np.uint8), codes_in_group)
-    stream = np.zeros((len(groups), bytes_in_group), np.uint8)
+    stream = np.zeros((len(groups), codes_in_group * bits // 8), np.uint8)
     for i in range(codes_in_group):
         byte, shift = divmod(i * bits, 8)
         code = groups[:, i] & (2**bits - 1)
@@ -39,8 +34,8 @@ def to_stream(codes: np.ndarray, bits: int) -> np.ndarray:
 def from_stream(stream: np.ndarray, count: int, bits: int, storage: np.dtype) -> np.ndarray:
     if bits >= 8:
         return stream.view(storage.newbyteorder("<"))
-    codes_in_group, bytes_in_group = _group(bits)
-    groups = _rows(stream, bytes_in_group)
+    codes_in_group = 8 // math.gcd(bits, 8)
+    groups = _rows(stream, codes_in_group * bits // 8)
     codes = np.empty((len(groups), codes_in_group), storage)
     for i in range(codes_in_group):
         byte, shift = divmod(i * bits, 8)

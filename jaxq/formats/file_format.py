@@ -19,12 +19,8 @@ Node: TypeAlias = dict[str, Any]
 Keys: TypeAlias = tuple[Any, ...]
 
 SCALARS = {"bool": bool, "int": int, "str": str, "float": float, "complex": complex}
-SAFETENSORS_TYPES = {
-    "bool": "BOOL",
-    "bfloat16": "BF16",
-    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
-    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
-    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
+SAFETENSORS_TYPES = {"bool": "BOOL", "bfloat16": "BF16"} | {
+    f"{kind}{bits}": f"{kind[0].upper()}{bits}" for kind in ("float", "int", "uint") for bits in (8, 16, 32, 64)
 }
 
 

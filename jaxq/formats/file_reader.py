@@ -23,20 +23,10 @@ from jaxq.core.packing import Packing, pack_codes
 from jaxq.core.qparams import QParams, QParamsStatic, unflatten_qparams
 from jaxq.core.qtensor import QTensor, assemble
 from jaxq.core.qtype import QType
+from jaxq.formats import file_format
 from jaxq.formats.bitstream import from_stream, stream_bytes
 from jaxq.formats.fields import brief, field, naming, present
-from jaxq.formats.file_format import (
-    SAFETENSORS_TYPES,
-    SCALARS,
-    Keys,
-    Node,
-    as_stored,
-    check_grid,
-    children_of,
-    describe,
-    dtype_named,
-    is_key,
-)
+from jaxq.formats.file_format import SCALARS, Keys, Node, check_grid, children_of, describe, is_key
 
 Loader: TypeAlias = Callable[[], Any]
 
@@ -157,11 +147,12 @@ class Reader:
 
     def _tensor(self, node: Node, key: str) -> Tensor:
         saved = field(node, key, dict)
-        name, dtype, shape = field(saved, "tensor", str), dtype_named(field(saved, "dtype", str)), _shape(saved)
+        name, shape = field(saved, "tensor", str), _shape(saved)
+        dtype = file_format.dtype_named(field(saved, "dtype", str))
         if name not in self.unused:
             raise ValueError(f"the tensor {name!r} is missing or used twice, so the file is inconsistent.")
-        entry, (stored_dtype, stored_shape) = self.unused.pop(name), as_stored(dtype, shape)
-        if (entry["dtype"], tuple(entry["shape"])) != (SAFETENSORS_TYPES[stored_dtype.name], stored_shape):
+        entry, (stored_dtype, stored_shape) = self.unused.pop(name), file_format.as_stored(dtype, shape)
+        if (entry["dtype"], tuple(entry["shape"])) != (file_format.SAFETENSORS_TYPES[stored_dtype.name], stored_shape):
             raise ValueError(
                 f"the tensor {name!r} is {entry['dtype']}{entry['shape']} and not {dtype}{list(shape)}, "
                 "so the file is inconsistent."
@@ -193,9 +184,8 @@ def _container(kind: str, node: Node, saved: dict[Any, Any], like: Any) -> tuple
     if type(like) is dict:  # JAX would sort the keys
         likes, rebuild = like, lambda children: dict(zip(like, children))
     else:
-        flat = None if like is None or isinstance(like, QTensor | QParams) else children_of(like)
-        if flat is None:
-            raise _mismatch(like, f"a {node.get('class', kind)}")
+        flat: Any = None if like is None or isinstance(like, QTensor | QParams) else children_of(like)
+        _match(like, f"a {node.get('class', kind)}", flat is not None)
         likes, rebuild = flat[0], flat[1].unflatten
     if likes.keys() != saved.keys():
         only_saved, only_like = ([key for key in a if key not in b] for a, b in ((saved, likes), (likes, saved)))
@@ -214,7 +204,10 @@ def _shape_of(like: Any) -> Shape | None:
 
 def _match(like: Any, saved: str, fits: bool) -> None:
     if like is not NO_LIKE and not fits:
-        raise _mismatch(like, saved)
+        found = type(like).__name__
+        if isinstance(like, QTensor | QParams) or (_shape_of(like) is not None and hasattr(like, "dtype")):
+            found += f" of {like.dtype}{list(like.shape) if hasattr(like, 'shape') else ''}"
+        raise ValueError(f"the file has {saved}, but like has a {found}. Pass a like that matches what was saved.")
 
 
 def _match_array(like: Any, saved: Any) -> None:
@@ -224,13 +217,6 @@ def _match_array(like: Any, saved: Any) -> None:
         types = [x.dtype if is_key(x) else jax.dtypes.canonicalize_dtype(x.dtype) for x in (like, saved)]
         fits = str(types[0]) == str(types[1])
     _match(like, f"{saved.dtype}{list(saved.shape)}", fits)
-
-
-def _mismatch(like: Any, saved: str) -> ValueError:
-    found = type(like).__name__
-    if isinstance(like, QTensor | QParams) or (_shape_of(like) is not None and hasattr(like, "dtype")):
-        found += f" of {like.dtype}{list(like.shape) if hasattr(like, 'shape') else ''}"
-    return ValueError(f"the file has {saved}, but like has a {found}. Pass a like that matches what was saved.")
 
 
 def _integers(values: Any, low: float = -math.inf) -> tuple[int, ...]:

@@ -13,19 +13,10 @@ from jaxq.core.element import element_of
 from jaxq.core.grid import LEAF_NAMES, Grid
 from jaxq.core.qparams import QParams
 from jaxq.core.qtensor import QTensor, codes_of, grid_of, packing_of
+from jaxq.formats import file_format
 from jaxq.formats.bitstream import to_stream
 from jaxq.formats.fields import naming
-from jaxq.formats.file_format import (
-    SCALARS,
-    Keys,
-    Node,
-    as_stored,
-    check_grid,
-    children_of,
-    describe,
-    dtype_named,
-    is_key,
-)
+from jaxq.formats.file_format import SCALARS, Keys, Node, check_grid, children_of, describe, is_key
 from jaxq.formats.layouts import on_host
 
 _ARRAYS = (jax.Array, np.ndarray, np.generic)
@@ -62,10 +53,9 @@ class Writer:
 
     def _leaf(self, value: Any, keys: Keys, in_object: bool) -> Node:
         if isinstance(value, QTensor | QParams):
-            if strays := [leaf for leaf in jax.tree.leaves(value) if not isinstance(leaf, _ARRAYS)]:
-                raise TypeError(f"this {type(value).__name__} holds {strays[0]!r} in place of an array.")
-            if len(jax.tree.leaves(value)) != len(value._leaves) + isinstance(value, QTensor):
-                raise TypeError(f"this {type(value).__name__} holds None in place of an array. Combine its parts.")
+            for leaf in jax.tree.leaves(value, is_leaf=lambda leaf: leaf is None):
+                if not isinstance(leaf, _ARRAYS):
+                    raise TypeError(f"this {type(value).__name__} holds {leaf!r} in place of an array. Fill it in.")
             return self._qtensor(value, keys) if isinstance(value, QTensor) else self._qparams(value, keys)
         if isinstance(value, jax.Array) and is_key(value):
             data = self._tensor(jax.random.key_data(value), keys)
@@ -111,12 +101,12 @@ class Writer:
     def _tensor(self, value: Any, keys: Keys) -> Node:
         array = on_host(value)
         # safetensors copies memory as it lies, whatever the strides say.
-        array = np.asarray(array, dtype_named(array.dtype.name), order="C")
+        array = np.asarray(array, file_format.dtype_named(array.dtype.name), order="C")
         raw = array.reshape(-1).view(np.uint8)
         name = ".".join(map(str, keys)).encode(errors="backslashreplace").decode() or "tree"
         while name in self.tensors or name == "__metadata__":
             name += f"#{len(self.tensors)}"
-        dtype, shape = as_stored(array.dtype, array.shape)
+        dtype, shape = file_format.as_stored(array.dtype, array.shape)
         self.tensors[name] = raw.view(dtype).reshape(shape)
         return {"tensor": name, "dtype": array.dtype.name, "shape": array.shape, "crc32": zlib.crc32(raw.data)}
 

@@ -65,8 +65,8 @@ def load(path: FilePath, like: Any = None) -> Any:
 
 
 def _read_header(path: Path, file: io.BufferedReader) -> dict[str, Any]:
-    # The library checks every size and offset against the file's length. We then read the bytes ourselves,
-    # since its memory map and its copy of each tensor would triple the memory that loading takes.
+    # The library checks every size and offset against the file's length, and we read the bytes. Its "pread" back end
+    # would hold the largest tensor twice: it reads even a slice whole, into memory that JAX copies to align it.
     try:
         with safetensors.safe_open(path, "numpy"):
             pass

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from jaxq.core import checks
-from jaxq.core.granularity import Shape, blocks_from_end
+from jaxq.core.granularity import BlockSize, Shape, blocks_from_end
 from jaxq.core.grid import Grid
 from jaxq.core.qparams import QParams, from_grid
 from jaxq.core.qtype import QType
@@ -35,9 +35,9 @@ def input_axis(axis: int, ndim: int) -> int:
     return 1 if axis == 0 else axis - 1
 
 
-def weight_axes(per_block: np.ndarray, per_channel: np.ndarray | None, sizes: Shape) -> tuple[int, int]:
+def weight_axes(per_block: np.ndarray, scale: np.ndarray | None, sizes: Shape) -> tuple[int, int]:
     """The output- and input-channel axes of weights with these leaves and block sizes."""
-    ndim, channel_axes = per_block.ndim, () if per_channel is None else varying_axes(per_channel)
+    ndim, channel_axes = per_block.ndim, () if scale is None else varying_axes(scale)
     layouts = [
         (axis, inputs)
         for axis, inputs in ((0, 1), (ndim - 1, ndim - 2))
@@ -60,6 +60,17 @@ def along(values: np.ndarray, axes: Shape, ndim: int) -> np.ndarray:
     return np.moveaxis(values.reshape(values.shape + (1,) * (ndim - len(axes))), range(len(axes)), axes)
 
 
+def per_channel(scale: np.ndarray, zero_point: np.ndarray, axis: int, shape: Shape) -> tuple[np.ndarray, np.ndarray]:
+    """Vectors with an entry for each index along `axis`, as leaves for data of `shape`."""
+    axes = checks.as_axes(axis, len(shape))
+    if len(scale) != shape[axis]:
+        raise ValueError(
+            f"{len(scale)} scales do not fit the {shape[axis]} channels on axis {axis} of shape {shape}. "
+            "Check the axis of the output channels: it is 0 for [N, K] and OIHW, and the last for [K, N] and HWIO."
+        )
+    return along(scale, axes, len(shape)), along(zero_point, axes, len(shape))
+
+
 def across(leaf: np.ndarray, axes: Shape, counts: Shape) -> np.ndarray:
     """The reverse of `along`, with shared values repeated to `counts`."""
     moved = np.moveaxis(leaf, axes, range(len(axes)))
@@ -70,16 +81,10 @@ def varying_axes(*leaves: Any) -> Shape:
     return tuple(axis for axis, n in enumerate(np.broadcast_shapes(*(leaf.shape for leaf in leaves))) if n != 1)
 
 
-def to_qparams(
-    dtype: QType,
-    scale: np.ndarray,
-    zero_point: np.ndarray,
-    block_size: dict[int, int] | None = None,
-    multiplier: np.ndarray | None = None,
-    multiplier_bits: int = 0,
-) -> QParams:
-    """From checked leaves of the data's rank. Equal zero points are held once."""
+def to_qparams(dtype: QType, *leaves: np.ndarray, block_size: BlockSize = None, multiplier_bits: int = 0) -> QParams:
+    """From a grid's checked leaves, of the data's rank. Equal zero points are held once."""
+    scale, zero_point, *rest = leaves
     if zero_point.size and zero_point.min() == zero_point.max():
         zero_point = zero_point.flat[:1].reshape((1,) * scale.ndim)
-    leaves = jax.device_put((scale, zero_point.astype(np.int32), multiplier))
-    return from_grid(Grid.from_leaves(leaves, dtype, blocks_from_end(block_size or {}, scale.ndim), multiplier_bits))
+    on_device = jax.device_put((scale, zero_point.astype(np.int32), *rest))
+    return from_grid(Grid.from_leaves(on_device, dtype, blocks_from_end(block_size or {}, scale.ndim), multiplier_bits))

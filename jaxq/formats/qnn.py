@@ -121,7 +121,7 @@ class AxisScaleOffset(Encoding):
             )
 
     def _qparams(self, shape: Shape, dtype: QType) -> QParams:
-        return layouts.to_qparams(dtype, *_channels(self.axis, *_columns(self.scale_offset), shape, dtype))
+        return layouts.to_qparams(dtype, *_channels(self.axis, self.scale_offset, shape, dtype))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -131,7 +131,7 @@ class _BitWidth(Encoding):
     def _code_type(self, container: QType) -> QType:
         if self.bitwidth > container.bits:
             raise ValueError(f"bitwidth {self.bitwidth} does not fit a tensor of {container}. Use a wider type.")
-        return _narrowed(container, self.bitwidth)
+        return container if self.bitwidth == container.bits else QType(self.bitwidth, container.signed)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -169,7 +169,8 @@ class BwAxisScaleOffset(_BitWidth):
         self._set("offsets", as_integers(self.offsets, "offsets"), self.num_elements)
 
     def _qparams(self, shape: Shape, dtype: QType) -> QParams:
-        return layouts.to_qparams(dtype, *_channels(self.axis, self.scales, self.offsets, shape, dtype))
+        scale, zero_point = np.array(self.scales, np.float32), _zero_points(self.offsets, dtype)
+        return layouts.to_qparams(dtype, *layouts.per_channel(scale, zero_point, self.axis, shape))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -215,10 +216,10 @@ class BlockwiseExpansion(Encoding):
                 f"block_scale_bitwidth {self.block_scale_bitwidth} needs signed codes of {bits} bits, which a "
                 f"tensor of {container} does not hold. 4-bit weights are int8, with a bit width of 4 or 12."
             )
-        return _narrowed(container, bits)
+        return container if bits == container.bits else QType(bits)
 
     def _qparams(self, shape: Shape, dtype: QType) -> QParams:
-        scale, zero_point = _channels(self.axis, *_columns(self.scale_offsets), shape, dtype)
+        scale, zero_point = _channels(self.axis, self.scale_offsets, shape, dtype)
         axis = self.axis % len(shape)
         inputs, count = layouts.input_axis(axis, len(shape)), self.num_blocks_per_axis
         if shape[inputs] % count or not shape[inputs]:
@@ -228,8 +229,8 @@ class BlockwiseExpansion(Encoding):
             )
         flat = np.array(self.blocks_scale8 or self.blocks_scale16 or (), f"uint{self.block_scale_storage_type}")
         multiplier = layouts.along(flat.reshape(shape[axis], count), (axis, inputs), len(shape))
-        block_size = {inputs: shape[inputs] // count}
-        return layouts.to_qparams(dtype, scale, zero_point, block_size, multiplier, self.block_scale_bitwidth)
+        blocks, bits = {inputs: shape[inputs] // count}, self.block_scale_bitwidth
+        return layouts.to_qparams(dtype, scale, zero_point, multiplier, block_size=blocks, multiplier_bits=bits)
 
 
 _KINDS = (Undefined, ScaleOffset, AxisScaleOffset, BwScaleOffset, BwAxisScaleOffset, BlockwiseExpansion)
@@ -241,28 +242,14 @@ def _as_plain(value: Any) -> Any:
     return list(map(_as_plain, value)) if isinstance(value, tuple) else value
 
 
-def _narrowed(container: QType, bits: int) -> QType:
-    return container if bits == container.bits else QType(bits, container.signed)
-
-
-def _columns(pairs: tuple[ScaleOffset, ...]) -> tuple[list[float], list[int]]:
-    return [pair.scale for pair in pairs], [pair.offset for pair in pairs]
-
-
 def _zero_points(offsets: Any, dtype: QType) -> np.ndarray:
     with naming(f"for {dtype}, where an offset is minus the zero point"):
         return np.asarray(-as_integers(offsets, "offset", -dtype.qmax, -dtype.qmin))
 
 
-def _channels(axis: int, scales: Any, offsets: Any, shape: Shape, dtype: QType) -> tuple[np.ndarray, np.ndarray]:
-    axes = checks.as_axes(axis, len(shape))
-    if len(scales) != shape[axis]:
-        raise ValueError(
-            f"{len(scales)} scales do not fit the {shape[axis]} channels on axis {axis} of shape {shape}. "
-            "Check the axis: in QNN it is 0 for [N, K] weights and the last for [K, N] and HWIO."
-        )
-    scale, zero_point = np.array(scales, np.float32), _zero_points(offsets, dtype)
-    return layouts.along(scale, axes, len(shape)), layouts.along(zero_point, axes, len(shape))
+def _channels(axis: int, pairs: tuple[ScaleOffset, ...], shape: Shape, dtype: QType) -> tuple[np.ndarray, np.ndarray]:
+    scale = np.array([pair.scale for pair in pairs], np.float32)
+    return layouts.per_channel(scale, _zero_points([pair.offset for pair in pairs], dtype), axis, shape)
 
 
 def from_dict(data: Mapping[str, Any]) -> Encoding:
@@ -337,9 +324,8 @@ def to_encoding(q: QTensor | ArrayLike) -> Encoding:
             raise ValueError("its scales vary along more than one axis. Requantize it per channel or per tensor.")
         whole = bits == 8 * element_of(q.dtype).storage.itemsize
         if not axes:
-            return (
-                ScaleOffset(scale.item(), offset.item()) if whole else BwScaleOffset(bits, scale.item(), offset.item())
-            )
+            pair = scale.item(), offset.item()
+            return ScaleOffset(*pair) if whole else BwScaleOffset(bits, *pair)
         count = q.shape[axes[0]]
         scales, offsets = (tuple(layouts.across(leaf, axes, (count,)).tolist()) for leaf in (scale, offset))
         if whole:

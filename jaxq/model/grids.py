@@ -15,12 +15,11 @@ from jax import Array, lax
 
 from jaxq.calibrate.choose import choose_qparams
 from jaxq.calibrate.observers import Observer, ObserverState, observed_range
-from jaxq.calibrate.ranges import is_symmetric
+from jaxq.calibrate.ranges import is_symmetric, range_grid
 from jaxq.core.checks import MIN_SCALE
 from jaxq.core.granularity import Granularity, Shape
 from jaxq.core.grid import Grid
 from jaxq.core.jit import compiled
-from jaxq.core.minmax import range_grid
 from jaxq.core.qparams import QParams, QParamsStatic, fit, unflatten_qparams
 from jaxq.core.qtensor import QTensor
 from jaxq.core.qtype import QType

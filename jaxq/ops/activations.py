@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxq.core import checks
-from jaxq.core.arguments import Operand, Scale, as_operand, as_qtensor, output_qparams
+from jaxq.core.arguments import Operand, Scale, as_factor, as_operand, as_qtensor, output_qparams
 from jaxq.core.element import element_of
 from jaxq.core.jit import compiled
 from jaxq.core.qparams import QParams
@@ -60,7 +60,7 @@ def leaky_relu(
     [-1, 4]
     """
     out = output_qparams(out_scale, out_zero_point, None, as_qtensor(q))
-    return _prelu(q, checks.as_factor(negative_slope, "negative_slope"), out, axis=None)
+    return _prelu(q, as_factor(negative_slope, "negative_slope"), out, axis=None)
 
 
 @explained
@@ -119,14 +119,11 @@ def _prelu(q: QTensor, weight: Any, out: QParams | None, *, axis: int | None) ->
 def _channel_axis(shape: tuple[int, ...], weight_shape: tuple[int, ...], axis: int | None) -> int:
     allowed = {1, len(shape) - 1} if axis is None else {axis}
     fitting = [i for i in allowed if 0 <= i < len(shape) and weight_shape == (shape[i],)]
-    if len(fitting) > 1:
+    if len(fitting) != 1:
+        tried = "1 or -1" if axis is None else axis
+        problem = "fits both axis 1 and axis -1" if fitting else f"does not fit axis {tried}"
         raise ValueError(
-            f"weight of shape {weight_shape} fits both axis 1 and axis -1 of shape {shape}. "
-            "Pass axis=1 (PyTorch's layout) or axis=-1 (Flax's)."
-        )
-    if not fitting:
-        raise ValueError(
-            f"weight of shape {weight_shape} does not fit axis {'1 or -1' if axis is None else axis} of shape "
-            f"{shape}. Pass one slope, or a vector with one per channel and that channel's axis."
+            f"weight of shape {weight_shape} {problem} of shape {shape}. Pass one slope, or a vector with one per "
+            "channel and the channels' axis: axis=1 in PyTorch's layout, or axis=-1 in Flax's."
         )
     return fitting[0]

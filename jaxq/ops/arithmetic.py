@@ -8,15 +8,14 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxq.core import checks
-from jaxq.core.arguments import Operand, Scale, as_operand, output_qparams
+from jaxq.core.arguments import Operand, Scale, as_factor, as_operand, output_qparams
 from jaxq.core.jit import compiled
 from jaxq.core.qparams import QParams, fit
 from jaxq.core.qtensor import QTensor
 from jaxq.core.qtype import QTypeLike
 from jaxq.core.real import integer_parts, real
 from jaxq.core.rounding import divide, finite_rounding_barrier, rounding_barrier
-from jaxq.core.ste import finish, from_scaled
+from jaxq.core.ste import from_real, from_scaled
 from jaxq.ops.hints import explained
 
 
@@ -94,7 +93,7 @@ def _arguments(a: Any, b: Any, scale: Any, zero_point: Any, dtype: Any) -> tuple
 
 
 def _as_alpha(alpha: Any) -> Any:
-    return None if type(alpha) is int and alpha == 1 else checks.as_factor(alpha, "alpha")
+    return None if type(alpha) is int and alpha == 1 else as_factor(alpha, "alpha")
 
 
 def _broadcast_shape(a: Any, b: Any) -> tuple[int, ...]:
@@ -120,7 +119,7 @@ def _add(a: Any, b: Any, out: QParams | None, alpha: Any, *, subtract: bool = Fa
     meaning = real(a) + rounding_barrier(factor * real(b))
     meaning = jax.nn.relu(meaning) if relu else meaning
     if out is None or not all(quantized):
-        return finish(meaning, out)
+        return rounding_barrier(meaning) if out is None else from_real(meaning, out)
 
     grid = fit(out, shape)
     (whole_a, scale_a), (whole_b, scale_b) = integer_parts(a), integer_parts(b)
@@ -148,4 +147,5 @@ def _add_plain(a: Array, b: Array, alpha: Array | None, subtract: bool) -> Array
 @compiled
 def _mul(a: Any, b: Any, out: QParams | None) -> Any:
     _broadcast_shape(a, b)
-    return finish(real(a) * real(b), out)
+    product = real(a) * real(b)
+    return rounding_barrier(product) if out is None else from_real(product, out)

@@ -79,12 +79,7 @@ def _split_channels(q: QTensor, groups: int) -> QTensor:
     """The last axis as (groups, channels per group)."""
     if groups == 1:
         return q[..., None, :]
-    grid = grid_of(q).spread(q.shape)
-
-    def split(leaf: Array) -> Array:
-        return leaf.reshape(*leaf.shape[:-1], *((1, 1) if leaf.shape[-1] == 1 else (groups, -1)))
-
-    return assemble(split(codes_of(q)), grid.map(split))
+    return assemble(codes_of(q), grid_of(q).spread(q.shape)).reshape(*q.shape[:-1], groups, -1)
 
 
 def _conv_over_patches(x: QTensor, kernel: QTensor, window: Window) -> Array:

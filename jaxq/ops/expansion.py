@@ -6,13 +6,13 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxq.calibrate.ranges import finite_range, range_grid
 from jaxq.core import checks
 from jaxq.core.arguments import as_qtensor
 from jaxq.core.element import element_of
 from jaxq.core.granularity import Granularity, as_granularity, blocks_from_end
 from jaxq.core.grid import Grid
 from jaxq.core.jit import compiled
-from jaxq.core.minmax import minmax_grid
 from jaxq.core.qtensor import QTensor, assemble, grad_carrier_of, grid_of
 from jaxq.core.qtype import QType, QTypeLike, as_qtype, qint4
 from jaxq.core.real import integer_parts
@@ -63,7 +63,8 @@ def quantize_blockwise_expansion(
 
 @compiled
 def _quantize(x: Array, *, named: Granularity, dtype: QType, bits: int) -> QTensor:
-    grid = minmax_grid(x, dtype, True, named)
+    counts, blocks = named.layout(x.shape)
+    grid = range_grid(*finite_range(x, counts, blocks), dtype, True, blocks)
     others = tuple(axis for axis in range(x.ndim) if axis not in named.axes)
     channel, multiplier = TwoLevelScales(bits).encode(grid.scale, others)
     return from_real(widen(x), grid._replace(scale=channel, multiplier=multiplier, multiplier_bits=bits))

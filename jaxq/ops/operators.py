@@ -30,14 +30,8 @@ _METHODS = {
     "_repr_html_": card,
     "__getattr__": hints.missing_attribute,
     "__getitem__": indexing.getitem,
-    "__add__": lambda q, other: arithmetic.add(q, other),
-    "__radd__": lambda q, other: arithmetic.add(other, q),
-    "__sub__": lambda q, other: arithmetic.sub(q, other),
-    "__rsub__": lambda q, other: arithmetic.sub(other, q),
-    "__mul__": lambda q, other: arithmetic.mul(q, other),
-    "__rmul__": lambda q, other: arithmetic.mul(other, q),
-    "__matmul__": lambda q, other: matmul.matmul(q, other),
-    "__rmatmul__": lambda q, other: matmul.matmul(other, q),
 }
+for _op in arithmetic.add, arithmetic.sub, arithmetic.mul, matmul.matmul:
+    _METHODS |= {f"__{_op.__name__}__": _op, f"__r{_op.__name__}__": lambda q, other, op=_op: op(other, q)}
 for _name, _method in (_METHODS | hints.REFUSED_OPERATORS).items():
     setattr(QTensor, _name, _method)

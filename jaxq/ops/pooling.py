@@ -1,5 +1,6 @@
 """Pools and means. Without an output grid they keep the tensor's."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -113,25 +114,18 @@ def _pool(x: Array, start: Any, combine: Callable[[Array, Array], Array], window
     return lax.reduce_window(x, np.array(start, x.dtype), combine, window.size, window.strides, window.padding)
 
 
-def _shared_grid(q: QTensor, axes: Shape) -> Grid | None:
-    """The tensor's grid, if it is constant along `axes`."""
-    grid = grid_of(q)
-    return grid.spread(q.shape, axes) if all(grid.counts[axis] == 1 for axis in axes) else None
-
-
-def _no_grid_to_keep(q: QTensor, axes: Shape, cure: str) -> ValueError:
-    return ValueError(f"q is {grid_of(q).describe()}, so it has no one grid to keep across axes {axes}. {cure}.")
+def _shared_grid(q: QTensor, axes: Shape, fix: str) -> Grid:
+    """The tensor's grid, which must be constant along `axes`."""
+    if any(grid_of(q).counts[axis] != 1 for axis in axes):
+        raise ValueError(f"q is {grid_of(q).describe()}, so it has no one grid to keep across axes {axes}. {fix}.")
+    return grid_of(q).spread(q.shape, axes)
 
 
 @compiled
 def _max_pool(q: QTensor, *, window: Window) -> QTensor:
-    axes = _pooled_axes(window)
-    if (grid := _shared_grid(q, axes)) is None:
-        raise _no_grid_to_keep(q, axes, "Requantize it first")
-    codes = codes_of(q)
-    return assemble(
-        _pool(codes, jnp.iinfo(codes.dtype).min, lax.max, window), grid, _pool(real(q), -np.inf, lax.max, window)
-    )
+    grid, codes = _shared_grid(q, _pooled_axes(window), "Requantize it first"), codes_of(q)
+    highest = _pool(codes, jnp.iinfo(codes.dtype).min, lax.max, window)
+    return assemble(highest, grid, _pool(real(q), -np.inf, lax.max, window))
 
 
 def _average(
@@ -145,12 +139,10 @@ def _average(
 ) -> QTensor:
     """`add_up(q) / count`, a sum of at most `terms` values along `axes`, without the axes in `drop`."""
     meaning = divide(add_up(real(q)), count).squeeze(drop)
-    if (grid := _shared_grid(q, axes)) is None:
-        if out is None:
-            raise _no_grid_to_keep(q, axes, "Pass out_scale")
+    if out is not None and any(grid_of(q).counts[axis] != 1 for axis in axes):
         return from_real(meaning, out)
     # Ties are common here, so add integers: their sum does not depend on its order.
-    grid = grid.spread(q.shape, tuple(range(max(drop, default=0))))
+    grid = _shared_grid(q, axes, "Pass out_scale").spread(q.shape, tuple(range(max(drop, default=0))))
     full = grid.spread(q.shape)
     codes = codes_of(q).astype(jnp.int32)
     width = max(1, 30 - terms.bit_length())
@@ -169,9 +161,7 @@ def _average(
 
 @compiled
 def _avg_pool(q: QTensor, out: QParams | None, *, window: Window, count_include_pad: bool) -> QTensor:
-    def add_up(x: Array) -> Array:
-        return _pool(x, 0, lax.add, window)
-
+    add_up = functools.partial(_pool, start=0, combine=lax.add, window=window)
     axes, terms = _pooled_axes(window), math.prod(window.size)
     present = jnp.ones([n if axis in axes else 1 for axis, n in enumerate(q.shape)], jnp.float32)
     return _average(q, out, axes, terms, add_up, np.float32(terms) if count_include_pad else add_up(present))
@@ -179,8 +169,6 @@ def _avg_pool(q: QTensor, out: QParams | None, *, window: Window, count_include_
 
 @compiled
 def _mean(q: QTensor, out: QParams | None, *, axes: Shape, keepdims: bool) -> QTensor:
-    def add_up(x: Array) -> Array:
-        return x.sum(axes, x.dtype, keepdims=True)
-
+    add_up = functools.partial(jnp.sum, axis=axes, keepdims=True, promote_integers=False)
     terms = max(1, math.prod(q.shape[axis] for axis in axes))
     return _average(q, out, axes, terms, add_up, np.float32(terms), () if keepdims else axes)

@@ -106,20 +106,20 @@ def requantize(
     out = output_qparams(out_scale, out_zero_point, out_dtype, as_qtensor(q))
     if out is None:
         raise TypeError("out_scale must be a scale or a QParams, got None. For floats use dequantize(q).")
-    return _requantize(q, out)
+    return _quantize(q, out)
 
 
 def _arguments(x: Any, scale: Any, zero_point: Any, dtype: Any, axis: Any, block_size: Any) -> tuple[Any, QParams]:
     x = checks.as_array(x, "x")
-    qparams = as_qparams(scale, zero_point, dtype, named=as_granularity(axis, block_size))
+    qparams = as_qparams(scale, zero_point, dtype, as_granularity(axis, block_size))
     if qparams is None:
         qparams = choose_qparams(x, qint8 if dtype is None else dtype, axis=axis, block_size=block_size)
     return x, qparams
 
 
 @compiled
-def _quantize(x: Array, qparams: QParams) -> QTensor:
-    return from_real(widen(x), qparams)
+def _quantize(x: Any, qparams: QParams) -> QTensor:
+    return from_real(real(x) if isinstance(x, QTensor) else widen(x), qparams)
 
 
 @compiled
@@ -131,8 +131,3 @@ def _fake_quantize(x: Array, qparams: QParams) -> Array:
 @compiled
 def _dequantize(q: QTensor, *, dtype: Any) -> Array:
     return real(q).astype(dtype)
-
-
-@compiled
-def _requantize(q: QTensor, out: QParams) -> QTensor:
-    return from_real(real(q), out)

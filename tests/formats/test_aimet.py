@@ -218,7 +218,7 @@ def test_what_jaxq_cannot_represent_is_refused_by_name(path, entry, message):
     ("entry", "shape", "axis", "message"),
     [
         ([TENSOR_0] * 2, (2, 2), None, "does not say which axis"),
-        ([TENSOR_0] * 2, (2, 4), 1, "2 scales do not fit axis 1"),
+        ([TENSOR_0] * 2, (2, 4), 1, "2 scales do not fit the 4 channels on axis 1"),
         (BLOCKS_1, (2, 6), 0, "do not fit the 2 channels of 3 blocks"),
         (BLOCKS_1, (4, 2, 1, 1), 1, "first or last"),
         (LPBQ_1, (4, 2), 0, "do not fit the 4 channels"),
