@@ -21,8 +21,8 @@ def spread(per_block, block_size, shape):
     return per_block
 
 
-def to_codes(steps, zero_point, dtype):
-    whole = np.rint(np.where(np.isnan(steps), 0, steps)).astype(np.float64)
+def to_codes(scaled, zero_point, dtype):
+    whole = np.rint(np.where(np.isnan(scaled), 0, scaled)).astype(np.float64)
     return np.clip(whole + np.asarray(zero_point), dtype.qmin, dtype.qmax).astype(np.int64)
 
 

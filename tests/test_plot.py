@@ -77,7 +77,7 @@ def test_noise(ax):
 
 
 @pytest.mark.parametrize(
-    ("call", "cure"),
+    ("call", "fix"),
     [
         (lambda: plot.staircase(0.5), r"QParams\(scale\)"),
         (lambda: plot.staircase(jaxq.QParams([1.0, 2.0], axis=0)), "Pick one channel"),
@@ -89,8 +89,8 @@ def test_noise(ax):
         (lambda: plot.noise(report()), "no quantized sites"),
     ],
 )
-def test_bad_input_leaves_no_figure(call, cure):
-    with pytest.raises((TypeError, ValueError), match=cure):
+def test_bad_input_leaves_no_figure(call, fix):
+    with pytest.raises((TypeError, ValueError), match=fix):
         call()
     assert not plt.get_fignums()
 

@@ -1,4 +1,4 @@
-"""What someone who comes from PyTorch tries first. Each mistake fails, and its message names the cure."""
+"""What someone who comes from PyTorch tries first. Each mistake fails, and its message names the fix."""
 
 import warnings
 
@@ -11,7 +11,7 @@ import jaxq
 
 x = np.ones((2, 3), np.float32)
 NCHW, OIHW = np.ones((1, 3, 8, 8), np.int8), np.ones((4, 3, 3, 3), np.int8)
-CURES = {
+FIXES = {
     "q.q_scale()": "q.scale",
     "q.q_zero_point()": "q.zero_point",
     "q.q_per_channel_scales()": "q.scale",
@@ -59,7 +59,7 @@ CURES = {
     "jaxq.matmul(q, q.T, out=q)": "donate_argnums",
     "jaxq.save({'q': q}, 'model.pt')": "The path comes first",
 }
-TORCH_CURES = {
+TORCH_FIXES = {
     "jaxq.quantize_per_tensor(x, 0.5, 0, torch.qint8)": "jaxq.qint8",
     "jaxq.quantize(x, 0.5, torch.qint8)": "dtype=jaxq.qint8",
     "jaxq.dequantize(q, torch.float32)": "jnp.float32",
@@ -77,17 +77,17 @@ def message_of(mistake, **names):
     return str(caught.value)
 
 
-@pytest.mark.parametrize("mistake", CURES)
-def test_the_message_names_the_cure(mistake):
-    assert CURES[mistake] in message_of(mistake)
+@pytest.mark.parametrize("mistake", FIXES)
+def test_the_message_names_the_fix(mistake):
+    assert FIXES[mistake] in message_of(mistake)
 
 
-def test_the_message_names_the_cure_for_pytorchs_own_objects():
+def test_the_message_names_the_fix_for_pytorchs_own_objects():
     torch = pytest.importorskip("torch")
     with warnings.catch_warnings(action="ignore"):  # PyTorch has deprecated its quantized tensors
         t = torch.quantize_per_tensor(torch.ones(2), 0.5, 0, torch.qint8)
-    for mistake, cure in TORCH_CURES.items():
-        assert cure in message_of(mistake, torch=torch, t=t)
+    for mistake, fix in TORCH_FIXES.items():
+        assert fix in message_of(mistake, torch=torch, t=t)
 
 
 @pytest.mark.parametrize("mistake", ["q.int_repr()", "q.size()"])

@@ -21,8 +21,8 @@ MAX_FLOAT = float(np.finfo(np.float32).max)
 
 def as_qtensor(q: Any, name: str = "q") -> QTensor:
     if not isinstance(q, QTensor):
-        cure = checks.torch_fix(q) or "Make one with jaxq.quantize(x, scale), or use jax.numpy and jax.nn on floats"
-        raise TypeError(f"{name} must be a QTensor, got {type(q).__name__}. {cure}.")
+        fix = checks.torch_fix(q) or "Make one with jaxq.quantize(x, scale), or use jax.numpy and jax.nn on floats"
+        raise TypeError(f"{name} must be a QTensor, got {type(q).__name__}. {fix}.")
     return q
 
 

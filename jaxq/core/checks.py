@@ -36,16 +36,16 @@ def as_array(value: Any, name: str, range_checked: bool = False) -> Any:
     if not isinstance(value, jax.Array | np.ndarray):
         if not isinstance(value, int | float | complex | list | tuple | range | np.generic):
             kind = type(value)
-            cure = torch_fix(value) or "Pass a JAX or NumPy array"
+            fix = torch_fix(value) or "Pass a JAX or NumPy array"
             if callable(getattr(value, "qparams", None)):
-                cure = "An encoding gives a grid with its qparams(shape, ...) method"
+                fix = "An encoding gives a grid with its qparams(shape, ...) method"
             elif kind.__name__ == "QParams":
-                cure = "A QParams has no values: pass a tensor made with it, jaxq.quantize(x, qparams)"
+                fix = "A QParams has no values: pass a tensor made with it, jaxq.quantize(x, qparams)"
             elif kind is QType:
-                cure = "Pass a type by keyword, as dtype= or out_dtype="
+                fix = "Pass a type by keyword, as dtype= or out_dtype="
             elif kind.__name__ == "QTensor":
-                cure = "Use jaxq.dequantize(q) for its values, or jaxq.requantize(q, scale) for a new grid"
-            raise TypeError(f"{name} must be an array or a number, got {kind.__name__}. {cure}.")
+                fix = "Use jaxq.dequantize(q) for its values, or jaxq.requantize(q, scale) for a new grid"
+            raise TypeError(f"{name} must be an array or a number, got {kind.__name__}. {fix}.")
         value = jnp.asarray(value) if any(map(is_tracer, jax.tree.leaves(value))) else np.asarray(value)
     if getattr(value.dtype, "kind", "key") not in ("f", "i", "u", "b") and not any(
         jnp.issubdtype(value.dtype, kind) for kind in (jnp.floating, jnp.integer)
@@ -134,8 +134,8 @@ def as_axes(axes: Any, ndim: int, name: str = "axis") -> tuple[int, ...]:
     axes = as_ints(axes, name)
     for axis in axes:
         if not -ndim <= axis < ndim:
-            cure = f"Use {-ndim} to {ndim - 1}" if ndim else "Leave it out"
-            raise ValueError(f"{name} {axis} is out of range for {ndim} dimensions. {cure}.")
+            fix = f"Use {-ndim} to {ndim - 1}" if ndim else "Leave it out"
+            raise ValueError(f"{name} {axis} is out of range for {ndim} dimensions. {fix}.")
     positive = tuple(axis % ndim for axis in axes)
     if len(set(positive)) < len(positive):
         raise ValueError(f"{name} names an axis twice: {axes}. Name each once.")

@@ -1,6 +1,6 @@
 """How a gradient passes through integers.
 
-JAX gives an integer array no cotangent. So under a trace a QTensor also holds a float *route*, whose
+JAX gives an integer array no cotangent. So under a trace a QTensor also holds a float *carrier*, whose
 derivative is that of the tensor's real value. No forward code reads it, so XLA deletes it.
 """
 
@@ -15,18 +15,18 @@ from jax.custom_derivatives import SymbolicZero
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# While true, routes are pytree leaves. It is part of jit's cache key.
+# While true, grad carriers are pytree leaves. It is part of jit's cache key.
 carriers_are_leaves = jax.make_user_context(False)
 
 
 class TrainedCodes_UseJaxqLiveOnFrozenTensors(NamedTuple):
-    """Codes with their route. JAX prints this name when only one side of a carry or `cond` has one."""
+    """Codes with their grad carrier. JAX prints this name when only one side of a carry or `cond` has one."""
 
     codes: Any
-    route: Any
+    carrier: Any
 
 
-Routed = TrainedCodes_UseJaxqLiveOnFrozenTensors
+WithCarrier = TrainedCodes_UseJaxqLiveOnFrozenTensors
 
 
 def differentiable(fn: Callable[P, T]) -> Callable[P, T]:
@@ -53,7 +53,7 @@ def differentiable(fn: Callable[P, T]) -> Callable[P, T]:
 
 
 @jax.custom_vjp
-def _straight_through(value: Array, meaning: Array) -> Array:
+def _straight_through(value: Array, float_reference: Array) -> Array:
     return value
 
 
@@ -61,41 +61,41 @@ def _straight_through(value: Array, meaning: Array) -> Array:
 _straight_through.defvjp(lambda *args: (_straight_through(*args), None), lambda _, grad: (None, grad))
 
 
-def straight_through(value: Array, meaning: Array) -> Array:
-    """`value` going forward, with the gradient of `meaning`."""
-    return _straight_through(lax.stop_gradient(value), meaning)
+def straight_through(value: Array, float_reference: Array) -> Array:
+    """`value` going forward, with the gradient of `float_reference`."""
+    return _straight_through(lax.stop_gradient(value), float_reference)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _stand_in(meaning: Callable[..., Array], value: Array, *args: Any) -> Array:
+def _lazy_straight_through(float_reference: Callable[..., Array], value: Array, *args: Any) -> Array:
     return value
 
 
-_stand_in.defvjp(
-    lambda meaning, value, *args: (_stand_in(meaning, value, *args), args),
-    lambda meaning, args, grad: (None, *jax.vjp(meaning, *args)[1](grad)),
+_lazy_straight_through.defvjp(
+    lambda float_reference, value, *args: (_lazy_straight_through(float_reference, value, *args), args),
+    lambda float_reference, args, grad: (None, *jax.vjp(float_reference, *args)[1](grad)),
 )
 
 
-def stand_in(value: Array, meaning: Callable[..., Array], *args: Any) -> Array:
-    """`straight_through(value, meaning(*args))`, for a costly meaning: only a backward pass holds it."""
-    return _stand_in(meaning, lax.stop_gradient(value), *args)
+def lazy_straight_through(value: Array, float_reference: Callable[..., Array], *args: Any) -> Array:
+    """`straight_through(value, float_reference(*args))`, for a costly reference: only a backward pass holds it."""
+    return _lazy_straight_through(float_reference, lax.stop_gradient(value), *args)
 
 
 @jax.custom_vjp
-def _guard(scale: Array, route: Array) -> Array:
-    """`scale`, which raises if a gradient arrives that `route` should have carried."""
+def _guard(scale: Array, carrier: Array) -> Array:
+    """`scale`, which raises if a gradient arrives that `carrier` should have carried."""
     return scale
 
 
-def _guard_forward(scale: Any, route: Any) -> tuple[Array, tuple[()] | None]:
-    return _guard(scale.value, route.value), (() if route.perturbed else None)
+def _guard_forward(scale: Any, carrier: Any) -> tuple[Array, tuple[()] | None]:
+    return _guard(scale.value, carrier.value), (() if carrier.perturbed else None)
 
 
-def _guard_backward(route_was_live: tuple[()] | None, grad: Any) -> tuple[Array | None, None]:
+def _guard_backward(carrier_was_live: tuple[()] | None, grad: Any) -> tuple[Array | None, None]:
     if isinstance(grad, SymbolicZero):
         return None, None
-    if route_was_live is not None:
+    if carrier_was_live is not None:
         raise TypeError(
             "A QTensor that is being differentiated crossed an inner jit, scan, cond, vmap, checkpoint, "
             "shard_map or tree.map, which would lose its gradient. "

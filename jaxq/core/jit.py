@@ -27,7 +27,7 @@ def holds_tracer(values: tuple[Any, ...]) -> bool:
 
 
 def compiled(fn: F) -> F:
-    """`jax.jit` that routes cross. Keyword-only parameters are static."""
+    """`jax.jit` that grad carriers cross. Keyword-only parameters are static."""
     names = fn.__code__.co_varnames[fn.__code__.co_argcount :][: fn.__code__.co_kwonlyargcount]
     jitted = jax.jit(fn, static_argnames=names)
 

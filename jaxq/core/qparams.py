@@ -162,10 +162,10 @@ def fit(qparams: QParams, shape: Shape) -> Grid:
         if not granularity.fits(leaf.shape, blocks, shape) or (
             named.axes and any(n not in (1, count) for n, count in zip(leaf.shape, counts))
         ):
-            cure = f"That axis and block_size need shape {counts}"
+            fix = f"That axis and block_size need shape {counts}"
             if not named.axes:
-                cure = "Name the axis that it runs along, as in QParams(scale, axis=-1), or pass a scalar"
-            raise ValueError(f"{name} of shape {found} does not fit data of shape {shape}. {cure}.")
+                fix = "Name the axis that it runs along, as in QParams(scale, axis=-1), or pass a scalar"
+            raise ValueError(f"{name} of shape {found} does not fit data of shape {shape}. {fix}.")
         return leaf
 
     scale, zero_point, *multiplier = map(lay_out, qparams._leaves, LEAF_NAMES)

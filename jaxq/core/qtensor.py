@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from jaxq.core import checks, granularity, provenance
 from jaxq.core.element import element_of
-from jaxq.core.grad_carrier import Routed, carriers_are_leaves, guard_lost_carrier, refuse_gradient
+from jaxq.core.grad_carrier import WithCarrier, carriers_are_leaves, guard_lost_carrier, refuse_gradient
 from jaxq.core.granularity import Axis, Blocks, BlockSize, Shape
 from jaxq.core.grid import LEAF_NAMES, Grid
 from jaxq.core.packing import Packing, unpack_at, unpack_codes
@@ -28,14 +28,14 @@ class QTensorStatic(NamedTuple):
     made: provenance.Provenance | None = None
 
 
-class _NamesTheCure(type):
+class _NamesTheFix(type):
     """`jnp.sin(q)` fails in JAX, whose message prints only the class. A `__jax_array__` would break `x + q`."""
 
     def __repr__(cls) -> str:
         return "<class 'jaxq.QTensor' (jaxq.dequantize(q) makes it an array)>"
 
 
-class QTensor(metaclass=_NamesTheCure):
+class QTensor(metaclass=_NamesTheFix):
     """An immutable pytree of integer codes and their grid: `real = (int_repr - zero_point) * scale`.
 
     This wraps codes that you already have; `quantize` makes them from floats. `scale` may be a `QParams`,
@@ -49,7 +49,7 @@ class QTensor(metaclass=_NamesTheCure):
     """
 
     __slots__ = ("_data", "_leaves", "_static", "_transpose_of")
-    _data: Any  # the stored codes, or those and their route
+    _data: Any  # the stored codes, or those and their grad carrier
     _leaves: tuple[Any, ...]  # the grid's
     _static: QTensorStatic
     _transpose_of: tuple["QTensor", Shape]  # a hint that only a traced transpose sets, and no leaf
@@ -76,11 +76,11 @@ class QTensor(metaclass=_NamesTheCure):
             raise TypeError("scale must be a number, an array or a QParams, got None. Pass the codes' scale.")
         grid = jitted_fit(qparams, codes.shape)
         codes = _as_codes(codes, grid.dtype)
-        route = None
+        carrier = None
         if grid.zero_point.dtype != jnp.int32 and checks.is_tracer(grid.zero_point):
             full = grid.spread(codes.shape)
-            route = (codes.astype(jnp.float32) - full.zero_point) * full.step
-        built = assemble(codes, grid, route)
+            carrier = (codes.astype(jnp.float32) - full.zero_point) * full.step
+        built = assemble(codes, grid, carrier)
         self._data, self._leaves, self._static = built._data, built._leaves, built._static
 
     @property
@@ -158,7 +158,7 @@ class QTensor(metaclass=_NamesTheCure):
         return f"QTensor({head}, int_repr=\n" + "\n".join(shown) + ")"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # `copy` comes here too, and a copy made under `grad` needs the route.
+        # `copy` comes here too, and a copy made under `grad` needs the grad carrier.
         data = self._data if checks.is_tracer(grad_carrier_of(self)) else stored_codes(self)
         return unflatten_qtensor, (self._static, (data, *self._leaves))
 
@@ -201,23 +201,23 @@ def _as_codes(codes: Any, dtype: QType) -> Array:
     return jnp.asarray(codes.astype(element_of(dtype).storage))
 
 
-def assemble(stored: Array, grid: Grid, route: Array | None = None, packing: Packing | None = None) -> QTensor:
-    """A QTensor from valid parts. The route is kept only where a gradient may need it."""
+def assemble(stored: Array, grid: Grid, carrier: Array | None = None, packing: Packing | None = None) -> QTensor:
+    """A QTensor from valid parts. The grad carrier is kept only where a gradient may need it."""
     if grid.zero_point.dtype != jnp.int32:
         grid = grid._replace(zero_point=grid.zero_point.astype(jnp.int32))
-    routed = route is not None and (checks.is_tracer(route) or carriers_are_leaves.value)
+    kept = carrier is not None and (checks.is_tracer(carrier) or carriers_are_leaves.value)
     made = provenance.record(stored.shape, grid, packing)
     static = QTensorStatic(grid.dtype, grid.blocks, grid.multiplier_bits, packing, made)
-    return unflatten_qtensor(static, (Routed(stored, route) if routed else stored, *grid.leaves))
+    return unflatten_qtensor(static, (WithCarrier(stored, carrier) if kept else stored, *grid.leaves))
 
 
 def stored_codes(q: QTensor) -> Array:
     """The codes as they are held, packed or not."""
-    return q._data.codes if type(q._data) is Routed else q._data
+    return q._data.codes if type(q._data) is WithCarrier else q._data
 
 
 def grad_carrier_of(q: QTensor) -> Array | None:
-    return q._data.route if type(q._data) is Routed else None
+    return q._data.carrier if type(q._data) is WithCarrier else None
 
 
 def packing_of(q: QTensor) -> Packing | None:
@@ -260,13 +260,15 @@ def unflatten_qtensor(static: QTensorStatic, children: Any) -> QTensor:
 
 
 def _flatten(q: QTensor) -> tuple[tuple[Any, ...], QTensorStatic]:
-    # Decided by where we are now, not by where the tensor was made. A placeholder route stays, since
+    # Decided by where we are now, not by where the tensor was made. A placeholder grad carrier stays, since
     # JAX expects the structure that it built. So does a cotangent's: backward rules run after `differentiable`.
     data, leaves = q._data, q._leaves
-    stranded = type(data) is Routed and not carriers_are_leaves.value and isinstance(data.route, jax.Array | np.ndarray)
+    stranded = (
+        type(data) is WithCarrier and not carriers_are_leaves.value and isinstance(data.carrier, jax.Array | np.ndarray)
+    )
     if stranded and getattr(data.codes, "dtype", None) != jax.dtypes.float0:
-        if checks.is_tracer(data.route):
-            leaves = (guard_lost_carrier(leaves[0], data.route), *leaves[1:])
+        if checks.is_tracer(data.carrier):
+            leaves = (guard_lost_carrier(leaves[0], data.carrier), *leaves[1:])
         data = data.codes
     return (data, *leaves), q._static
 

@@ -21,8 +21,8 @@ def real(x: Any) -> Array:
     if not isinstance(x, QTensor):
         return rounding_barrier(widen(x))
     whole, scale = integer_parts(x)
-    value, route = finite_rounding_barrier(whole * scale), grad_carrier_of(x)
-    return value if route is None else straight_through(value, route)
+    value, carrier = finite_rounding_barrier(whole * scale), grad_carrier_of(x)
+    return value if carrier is None else straight_through(value, carrier)
 
 
 def live(q: QTensor) -> QTensor:

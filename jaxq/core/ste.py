@@ -13,26 +13,26 @@ from jaxq.core.qtensor import QTensor, assemble
 from jaxq.core.rounding import divide
 
 
-def ste_surrogate(meaning: Array, steps: Array, grid: Grid) -> Array:
-    """A float whose gradient is the straight-through estimator of rounding `meaning` onto `grid`.
+def ste_surrogate(float_reference: Array, scaled: Array, grid: Grid) -> Array:
+    """A float whose gradient is the straight-through estimator of rounding `float_reference` onto `grid`.
 
-    `steps` is `meaning / scale` as the kernel computed it. The scale's gradient is the rounding error
+    `scaled` is `float_reference / scale` as the kernel computed it. The scale's gradient is the rounding error
     itself, not a difference of two large sums, so it keeps its digits at 16 bits.
     """
-    grid, steps = grid.spread(steps.shape), lax.stop_gradient(steps)
-    nearest = grid.element.nearest(steps, lax.stop_gradient(grid.zero_point).astype(jnp.float32))
-    clipped = grid.element.clips(steps, nearest)
-    error = nearest - steps
+    grid, scaled = grid.spread(scaled.shape), lax.stop_gradient(scaled)
+    nearest = grid.element.nearest(scaled, lax.stop_gradient(grid.zero_point).astype(jnp.float32))
+    clipped = grid.element.clips(scaled, nearest)
+    error = nearest - scaled
     if grid.zero_point.dtype == jnp.float32:  # a learned zero point moves the end codes' values
         nearest += lax.stop_gradient(grid.zero_point) - grid.zero_point
-    return jnp.where(clipped, 0, meaning) + jnp.where(clipped, nearest, error) * grid.step
+    return jnp.where(clipped, 0, float_reference) + jnp.where(clipped, nearest, error) * grid.step
 
 
-def from_scaled(steps: Array, meaning: Array, grid: Grid) -> QTensor:
-    """The result of an op whose kernel gives `steps`: the value in units of the output's scale."""
-    zero_point = grid.spread(steps.shape).zero_point.astype(jnp.int32)
-    codes = grid.element.encode(lax.stop_gradient(steps), zero_point)
-    return assemble(codes, grid, ste_surrogate(meaning, steps, grid))
+def from_scaled(scaled: Array, float_reference: Array, grid: Grid) -> QTensor:
+    """The result of an op whose kernel gives `scaled`: the value in units of the output's scale."""
+    zero_point = grid.spread(scaled.shape).zero_point.astype(jnp.int32)
+    codes = grid.element.encode(lax.stop_gradient(scaled), zero_point)
+    return assemble(codes, grid, ste_surrogate(float_reference, scaled, grid))
 
 
 def to_scaled(value: Array, grid: Grid) -> Array:
@@ -40,6 +40,6 @@ def to_scaled(value: Array, grid: Grid) -> Array:
 
 
 def from_real(value: Array, grid: Grid | QParams) -> QTensor:
-    """The result of an op that is its float meaning, quantized once."""
+    """The result of an op that is its float reference, quantized once."""
     grid = fit(grid, value.shape) if isinstance(grid, QParams) else grid
     return from_scaled(to_scaled(value, grid), jnp.where(value == value, value, np.float32(0)), grid)

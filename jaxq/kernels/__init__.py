@@ -1,1 +1,1 @@
-"""Array-to-array contractions, and the choice of spelling per platform."""
+"""Array-to-array contractions, and the choice of implementation per platform."""

@@ -1,4 +1,4 @@
-"""Which spelling each platform gets. Every spelling runs on every platform, so tests can try them all."""
+"""Which implementation each platform gets. Every implementation runs on every platform, so tests can try them all."""
 
 import math
 from collections.abc import Callable
@@ -73,7 +73,7 @@ def product(x: Matrix | Array, w: Matrix) -> Array:
 
 @product.def_vmap
 def _product_of_batch(size: int, mapped: Any, x: Any, w: Matrix) -> tuple[Array, bool]:
-    """Spellings depend on the batch size, so choose again: a mapped matrix-vector product is a matrix product."""
+    """Implementations depend on the batch size, so choose again: a mapped matrix-vector product is a matrix product."""
     stack, m = jax.tree.leaves(x)[0].shape[-3:-1]
     axis = 0 if any(jax.tree.leaves(mapped[1])) else 1
 

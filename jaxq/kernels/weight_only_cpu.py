@@ -80,10 +80,10 @@ def _unrolled(x: Array, w: Matrix, unit: int) -> Array:
     units, per_byte = w.depth // unit, w.per_byte(w.depth_axis)
     if w.depth_axis == -1:
         most = min(units, _UNROLLED_FIELDS // per_byte)
-        steps = min(range(most, most // 3, -1), key=lambda n: units % n)
-        end, row_product = (units - units % steps) * unit, functools.partial(_along_rows, steps=steps, unit=unit)
+        unroll = min(range(most, most // 3, -1), key=lambda n: units % n)
+        end, row_product = (units - units % unroll) * unit, functools.partial(_along_rows, unroll=unroll, unit=unit)
     else:
-        end, row_product = units * unit, functools.partial(_across_rows, steps=math.gcd(unit, 8 * per_byte))
+        end, row_product = units * unit, functools.partial(_across_rows, unroll=math.gcd(unit, 8 * per_byte))
 
     def one_matrix(x: Array, w: Matrix) -> Array:
         return jnp.stack([row_product(row, w) for row in x])
@@ -97,7 +97,7 @@ def _unrolled(x: Array, w: Matrix, unit: int) -> Array:
     return result if end == w.depth else result + _converted(x[..., end:], w.depth_slice(end, w.depth))
 
 
-def _whole(stored: Array, zero_point: Array, w: Matrix, index: int) -> Array:
+def _decoded_field(stored: Array, zero_point: Array, w: Matrix, index: int) -> Array:
     """The `index`-th code of every byte less its zero point, as float32."""
     element = element_of(w.dtype)
     if w.packed_axis is None:
@@ -109,38 +109,40 @@ def _whole(stored: Array, zero_point: Array, w: Matrix, index: int) -> Array:
     return element.decode(bit_field(unsigned, width * index, width, signed=False), zero_point + offset)
 
 
-def _across_rows(x: Array, w: Matrix, steps: int) -> Array:
-    """For `[depth, rows]`: one fused loop adds `steps` neighbouring lines, and a dot adds those sums.
+def _across_rows(x: Array, w: Matrix, unroll: int) -> Array:
+    """For `[depth, rows]`: one fused loop adds `unroll` neighbouring lines, and a dot adds those sums.
 
     More than eight lines of bytes at once evict each other from the cache when `rows` is a power of two.
     """
-    count, per_byte = len(x) // steps, w.per_byte(-2)
-    x, stored = lax.optimization_barrier(x).reshape(count, steps, 1), w.codes.reshape(count, -1, w.rows)
+    count, per_byte = len(x) // unroll, w.per_byte(-2)
+    x, stored = lax.optimization_barrier(x).reshape(count, unroll, 1), w.codes.reshape(count, -1, w.rows)
 
     def per_sum(leaf: Array) -> Array:
-        return spread(leaf, ((-2, w.block // steps),), (count, w.rows))
+        return spread(leaf, ((-2, w.block // unroll),), (count, w.rows))
 
     zero_point = per_sum(w.zero_point)
-    sums = total([x[:, j] * _whole(stored[:, j // per_byte], zero_point, w, j % per_byte) for j in range(steps)])
+    sums = total(
+        [x[:, j] * _decoded_field(stored[:, j // per_byte], zero_point, w, j % per_byte) for j in range(unroll)]
+    )
     sums = sums if w.scale is None else sums * per_sum(w.scale)
     # Two rows of ones: with one, newer XLA takes a slow kernel.
     return stacked_dot(jnp.ones((2, count), jnp.float32), sums, -2)[0]
 
 
-def _along_rows(x: Array, w: Matrix, steps: int, unit: int) -> Array:
-    """For `[rows, depth]`: one fused loop adds `steps` stretches of each row, and a dot adds up what is left."""
+def _along_rows(x: Array, w: Matrix, unroll: int, unit: int) -> Array:
+    """For `[rows, depth]`: one fused loop adds `unroll` stretches of each row, and a dot adds up what is left."""
     per_byte = w.per_byte(-1)
     lanes = unit // per_byte
     # Each field of a byte gets its activations side by side.
-    x = lax.optimization_barrier(x.reshape(-1, per_byte).T).reshape(per_byte, steps, 1, -1, lanes)
-    stored = w.codes.reshape(w.rows, steps, -1, lanes)
+    x = lax.optimization_barrier(x.reshape(-1, per_byte).T).reshape(per_byte, unroll, 1, -1, lanes)
+    stored = w.codes.reshape(w.rows, unroll, -1, lanes)
 
     def stretch(leaf: Array, j: int) -> Array:
-        return leaf[:, :, None] if leaf.shape[-1] == 1 else leaf.reshape(len(leaf), steps, -1, 1)[:, j]
+        return leaf[:, :, None] if leaf.shape[-1] == 1 else leaf.reshape(len(leaf), unroll, -1, 1)[:, j]
 
     terms = []
-    for j in range(steps):
-        term = total([x[i, j] * _whole(stored[:, j], stretch(w.zero_point, j), w, i) for i in range(per_byte)])
+    for j in range(unroll):
+        term = total([x[i, j] * _decoded_field(stored[:, j], stretch(w.zero_point, j), w, i) for i in range(per_byte)])
         terms.append(term if w.scale is None else term * stretch(w.scale, j))
     sums = total(terms).reshape(w.rows, -1)
     return jnp.dot(sums, jnp.ones(sums.shape[1], jnp.float32), precision="highest")

@@ -98,11 +98,11 @@ def _hardtanh(q: QTensor, low: Any, high: Any) -> QTensor:
     full = grid.spread(q.shape)
     floor, ceiling = (codes_of(from_real(jnp.broadcast_to(b, full.counts), full)) for b in (low, high))
     # No gradient on a bound, like relu at zero.
-    meaning = jnp.where(x <= low, low, jnp.where(x >= high, high, x))
-    route = ste_surrogate(meaning, to_scaled(meaning, grid), grid)
+    float_reference = jnp.where(x <= low, low, jnp.where(x >= high, high, x))
+    carrier = ste_surrogate(float_reference, to_scaled(float_reference, grid), grid)
     # In int32, so that a fused chain does not narrow its codes and widen them again.
     codes, floor, ceiling = (part.astype(jnp.int32) for part in (codes_of(q), floor, ceiling))
-    return assemble(jnp.minimum(jnp.maximum(codes, floor), ceiling).astype(element_of(q.dtype).storage), grid, route)
+    return assemble(jnp.minimum(jnp.maximum(codes, floor), ceiling).astype(element_of(q.dtype).storage), grid, carrier)
 
 
 @compiled

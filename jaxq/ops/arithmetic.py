@@ -116,10 +116,10 @@ def _add(a: Any, b: Any, out: QParams | None, alpha: Any, *, subtract: bool = Fa
 
     factor = jnp.float32(1) if alpha is None else real(alpha)
     factor = -factor if subtract else factor
-    meaning = real(a) + rounding_barrier(factor * real(b))
-    meaning = jax.nn.relu(meaning) if relu else meaning
+    float_reference = real(a) + rounding_barrier(factor * real(b))
+    float_reference = jax.nn.relu(float_reference) if relu else float_reference
     if out is None or not all(quantized):
-        return rounding_barrier(meaning) if out is None else from_real(meaning, out)
+        return rounding_barrier(float_reference) if out is None else from_real(float_reference, out)
 
     grid = fit(out, shape)
     (whole_a, scale_a), (whole_b, scale_b) = integer_parts(a), integer_parts(b)
@@ -128,7 +128,7 @@ def _add(a: Any, b: Any, out: QParams | None, alpha: Any, *, subtract: bool = Fa
     b_over_a = jnp.clip(divide(rounding_barrier(factor * scale_b), scale_a), -3e38, 3e38)
     total = whole_a + finite_rounding_barrier(whole_b * b_over_a)
     total = jnp.where(total > 0, total, np.float32(0)) if relu else total
-    return from_scaled(finite_rounding_barrier(total * divide(scale_a, scale_out)), meaning, grid)
+    return from_scaled(finite_rounding_barrier(total * divide(scale_a, scale_out)), float_reference, grid)
 
 
 def _add_plain(a: Array, b: Array, alpha: Array | None, subtract: bool) -> Array:

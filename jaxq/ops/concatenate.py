@@ -54,16 +54,16 @@ def concatenate(
 
 @compiled
 def _concatenate(parts: tuple[Any, ...], out: QParams | None, *, axis: int) -> QTensor:
-    meaning = jnp.concatenate([real(part) for part in parts], axis)
+    float_reference = jnp.concatenate([real(part) for part in parts], axis)
     if out is not None:
-        return from_real(meaning, out)
+        return from_real(float_reference, out)
     if len({grid_of(part).multiplier_bits for part in parts}) > 1:
         raise ValueError(
             "tensors mix a blockwise expansion with another kind of grid, and one tensor cannot hold both. "
             "Pass out_scale, or expand them first."
         )
     # Blocks survive on an axis where all parts agree on them and, along `axis`, none is cut short.
-    sizes = [block_sizes(grid_of(part).blocks, meaning.ndim) for part in parts]
+    sizes = [block_sizes(grid_of(part).blocks, float_reference.ndim) for part in parts]
     lost = {i for i, options in enumerate(zip(*sizes)) if len(set(options)) > 1}
     lost |= {axis} if any(part.shape[axis] % sizes[0][axis] for part in parts[:-1]) else set()
     grids = [grid_of(part).spread(part.shape, tuple(lost)) for part in parts]
@@ -74,4 +74,6 @@ def _concatenate(parts: tuple[Any, ...], out: QParams | None, *, axis: int) -> Q
         shapes = [(*common[:axis], length, *common[axis + 1 :]) for length in lengths]
         return jnp.concatenate([sharded_like(x, parts[0]) for x in map(jnp.broadcast_to, leaves, shapes)], axis)
 
-    return assemble(jnp.concatenate([codes_of(part) for part in parts], axis), jax.tree.map(join, *grids), meaning)
+    return assemble(
+        jnp.concatenate([codes_of(part) for part in parts], axis), jax.tree.map(join, *grids), float_reference
+    )

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxq.core import checks
 from jaxq.core.arguments import as_operand, output_qparams
-from jaxq.core.grad_carrier import stand_in
+from jaxq.core.grad_carrier import lazy_straight_through
 from jaxq.core.qparams import QParams, fit
 from jaxq.core.qtensor import QTensor, assemble, codes_of, grad_carrier_of
 from jaxq.core.qtype import qint8, quint8
@@ -81,10 +81,12 @@ def as_epilogue(a: Any, b: Any, scale: Any, zero_point: Any, dtype: Any, bias: A
     return Epilogue(bias, activation, output_qparams(scale, zero_point, dtype, a, b))
 
 
-def with_gradient_of(meaning: Callable[[Array, Array], Array], value: Array, a: Any, b: Any) -> Array:
-    """`value`, with the gradient of `meaning` on the real operands. A frozen one waits for it as codes."""
+def with_gradient_of(float_reference: Callable[[Array, Array], Array], value: Array, a: Any, b: Any) -> Array:
+    """`value`, with the gradient of `float_reference` on the real operands. A frozen one waits for it as codes."""
     kept = (x if isinstance(x, QTensor) and grad_carrier_of(x) is None else real(x) for x in (a, b))
-    return stand_in(value, lambda *kept: meaning(*(real(x) if isinstance(x, QTensor) else x for x in kept)), *kept)
+    return lazy_straight_through(
+        value, lambda *kept: float_reference(*(real(x) if isinstance(x, QTensor) else x for x in kept)), *kept
+    )
 
 
 def as_float(x: Any) -> Any:

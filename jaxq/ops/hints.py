@@ -1,4 +1,4 @@
-"""The cures for what someone used to PyTorch will try. Nothing here makes a wrong call work."""
+"""The fixes for what someone used to PyTorch will try. Nothing here makes a wrong call work."""
 
 import functools
 import inspect
@@ -11,8 +11,8 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def _by_name(cures: dict[str, str]) -> dict[str, str]:
-    return {name: cure for names, cure in cures.items() for name in names.split()}
+def _by_name(fixes: dict[str, str]) -> dict[str, str]:
+    return {name: fix for names, fix in fixes.items() for name in names.split()}
 
 
 _ATTRIBUTES = _by_name(

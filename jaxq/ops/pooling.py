@@ -95,8 +95,8 @@ def _as_pool_window(shape: Shape, size: Any, strides: Any, padding: Any) -> Wind
     before = len(shape) - count - after
     if not after:  # one number is meant for the pooled axes, not for the batch and the channels
         pooled = [n > 1 for n in checks.as_ints(size, "window")]
-        if strides is not None and len(steps := checks.as_ints(strides, "strides")) == 1 < count:
-            strides = [steps[0] if is_pooled else 1 for is_pooled in pooled]
+        if strides is not None and len(given := checks.as_ints(strides, "strides")) == 1 < count:
+            strides = [given[0] if is_pooled else 1 for is_pooled in pooled]
         if isinstance(padding, int | np.integer):
             padding = [padding * is_pooled for is_pooled in pooled]
     window = as_window(shape[before:][:count], size, size if strides is None else strides, padding)
@@ -138,9 +138,9 @@ def _average(
     drop: Shape = (),
 ) -> QTensor:
     """`add_up(q) / count`, a sum of at most `terms` values along `axes`, without the axes in `drop`."""
-    meaning = divide(add_up(real(q)), count).squeeze(drop)
+    float_reference = divide(add_up(real(q)), count).squeeze(drop)
     if out is not None and any(grid_of(q).counts[axis] != 1 for axis in axes):
-        return from_real(meaning, out)
+        return from_real(float_reference, out)
     # Ties are common here, so add integers: their sum does not depend on its order.
     grid = _shared_grid(q, axes, "Pass out_scale").spread(q.shape, tuple(range(max(drop, default=0))))
     full = grid.spread(q.shape)
@@ -151,12 +151,12 @@ def _average(
         mask = -1 if shift + width >= q.dtype.bits else 2**width - 1
         digits = ((codes >> shift) & mask) - ((full.zero_point >> shift) & mask)
         total = total + add_up(digits).astype(jnp.float32) * 2.0**shift
-    steps = divide(total, count).squeeze(drop)
+    scaled = divide(total, count).squeeze(drop)
     if out is None:
-        return from_scaled(steps, meaning, grid.map(lambda leaf: leaf.squeeze(drop)))
-    target = fit(out, steps.shape)
-    ratio = divide(full.step.squeeze(drop), target.spread(steps.shape).step)
-    return from_scaled(rounding_barrier(steps * lax.stop_gradient(ratio)), meaning, target)
+        return from_scaled(scaled, float_reference, grid.map(lambda leaf: leaf.squeeze(drop)))
+    target = fit(out, scaled.shape)
+    ratio = divide(full.step.squeeze(drop), target.spread(scaled.shape).step)
+    return from_scaled(rounding_barrier(scaled * lax.stop_gradient(ratio)), float_reference, target)
 
 
 @compiled

@@ -19,10 +19,10 @@ from jaxq.ops.sharding import sharded_like
 
 
 def moved(q: QTensor, move: Callable[[Array], Array], grid: Grid, packing: Packing | None = None) -> QTensor:
-    """`move` applied to the codes and the route. Given the result's `packing`, it moves packed bytes."""
-    route = grad_carrier_of(q)
+    """`move` applied to the codes and the grad carrier. Given the result's `packing`, it moves packed bytes."""
+    carrier = grad_carrier_of(q)
     codes = codes_of(q) if packing is None else stored_codes(q)
-    return assemble(move(codes), grid, None if route is None else move(route), packing)
+    return assemble(move(codes), grid, None if carrier is None else move(carrier), packing)
 
 
 def transpose(q: QTensor, axes: Shape) -> QTensor:

@@ -67,7 +67,7 @@ def shard(q: QTensor, mesh: Mesh, spec: PartitionSpec) -> QTensor:
         explicit = AxisType.Explicit in mesh.axis_types
         return (jax.sharding.reshard if explicit else jax.lax.with_sharding_constraint)(leaf, sharding)
 
-    # The route, if there is one, goes where the codes go.
+    # The grad carrier, if there is one, goes where the codes go.
     data = jax.tree.map(lambda leaf: place(leaf, specs._data), q._data)
     return unflatten_qtensor(q._static, (data, *map(place, q._leaves, specs._leaves)))
 

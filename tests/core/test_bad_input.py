@@ -1,4 +1,4 @@
-"""Bad input is refused at the call, with the argument, the value found and a cure."""
+"""Bad input is refused at the call, with the argument, the value found and a fix."""
 
 import jax
 import jax.numpy as jnp

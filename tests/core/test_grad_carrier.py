@@ -137,7 +137,7 @@ def test_one_jitted_function_serves_inside_and_outside_differentiable():
     ],
 )
 @pytest.mark.parametrize("cross", [jax.jit(lambda q: q), lambda q: jax.tree.map(lambda x: x, q)], ids=["jit", "map"])
-def test_no_op_hides_a_lost_route(use, cross):
+def test_no_op_hides_a_lost_grad_carrier(use, cross):
     with pytest.raises(TypeError, match=LOST):
         jax.eval_shape(jax.grad(lambda x: use(cross(jaxq.quantize(x, SCALE))).sum()), X)
 

@@ -19,7 +19,7 @@ CODES = np.array([[7, -3, 7, -6], [7, -2, 2, -1]], np.int8)
 VALUES = [[7, -3, 0.875, -0.75], [3.5, -1, 0.0625, -0.03125]]
 
 
-def meaning(codes, encoding):
+def float_reference(codes, encoding):
     """Qualcomm's formulas, element by element, in float64."""
     values = np.zeros(codes.shape)
     for index in np.ndindex(codes.shape):
@@ -72,7 +72,7 @@ def test_encodings_mean_qualcomms_numbers_and_round_trip(case):
     q = qnn.from_encoding(codes, encoding)
     assert q.dtype == jaxq.QType(bits, codes.dtype.kind == "i")
     np.testing.assert_array_equal(q.int_repr, codes)
-    np.testing.assert_array_equal(jaxq.dequantize(q), meaning(codes, encoding))
+    np.testing.assert_array_equal(jaxq.dequantize(q), float_reference(codes, encoding))
     assert qnn.to_encoding(q) == encoding
     restored = qnn.from_dict(json.loads(json.dumps(encoding.to_dict())))
     assert (restored, hash(restored)) == (encoding, hash(encoding))

@@ -3,12 +3,12 @@ import pytest
 
 from jaxq.kernels import platform
 
-_forced = jax.make_user_context(None)  # in jit's cache key, so that each spelling is traced anew
+_forced = jax.make_user_context(None)  # in jit's cache key, so that each implementation is traced anew
 
 
 @pytest.fixture(params=["cpu", "cuda", "tpu"])
-def spelling(request, monkeypatch):
-    """Run the test with each platform's spelling, on whichever device is here."""
+def implementation(request, monkeypatch):
+    """Run the test with each platform's implementation, on whichever device is here."""
 
     def choose(*args, accelerator, **by_platform):
         return by_platform.get(request.param, accelerator)(*args)

@@ -21,7 +21,7 @@ from tests.kernels.operands import floats, tensor
         ((1, 6, 2), {"dtype": qint16}, (3, 1, 2), {"dtype": qint16}, {"padding": [(1, 1)], "groups": 2}),
     ],
 )
-def test_integer_sums_are_exact(spelling, x_shape, x_grid, kernel_shape, kernel_grid, options):
+def test_integer_sums_are_exact(implementation, x_shape, x_grid, kernel_shape, kernel_grid, options):
     x, x_values = tensor(0, x_shape, extreme=True, exact=True, **x_grid)
     kernel, kernel_values = tensor(1, kernel_shape, axis=-1, extreme=True, exact=True, packed=True, **kernel_grid)
     expected = oracle.conv(x_values, kernel_values, **options).astype(np.float32)
@@ -37,13 +37,13 @@ def test_integer_sums_are_exact(spelling, x_shape, x_grid, kernel_shape, kernel_
         lambda shape: tensor(0, shape, block_size={2: 16}),
     ],
 )
-def test_float_sums(spelling, make_x):
+def test_float_sums(implementation, make_x):
     x, x_values = make_x((2, 5, 40))
     kernel, kernel_values = tensor(1, (3, 40, 8), qint4, axis=2, block_size={1: 16}, packed=True)
     np.testing.assert_allclose(jaxq.conv(x, kernel), oracle.conv(x_values, kernel_values, [(1, 1)]), atol=1e-4)
 
 
-def test_a_large_batch_goes_in_parts(spelling):
+def test_a_large_batch_goes_in_parts(implementation):
     (x, x_values), (kernel, kernel_values) = tensor(0, (24, 9, 4096), exact=True), tensor(1, (9, 4096, 2), exact=True)
     expected = oracle.conv(x_values, kernel_values, [(4, 4)]).astype(np.float32)
     np.testing.assert_array_equal(jaxq.conv(x, kernel), expected)
@@ -78,7 +78,7 @@ def test_empty(x_shape, expected):
 
 
 @pytest.mark.parametrize("module", ["qlinearconv", "convinteger"])
-def test_onnx_cases(spelling, module):
+def test_onnx_cases(implementation, module):
     cases = oracle.onnx_cases(module)
     assert cases
     for name, attributes, inputs, (expected,) in cases:

@@ -25,20 +25,20 @@ from tests.kernels.operands import assert_sums_close, floats, tensor
     ],
     ids=str,
 )
-def test_sums_of_extreme_codes_equal_int64(spelling, a_type, b_type, rows, depth):
+def test_sums_of_extreme_codes_equal_int64(implementation, a_type, b_type, rows, depth):
     a, a_values = tensor(0, (rows, depth), a_type, axis=0, extreme=True, exact=True)
     b, b_values = tensor(1, (depth, 9), b_type, axis=1, extreme=True, exact=True, packed=True)
     whole = (a_values * 64).astype(np.int64) @ (b_values * 64).astype(np.int64)
     np.testing.assert_array_equal(a @ b, (whole / 64**2).astype(np.float32))
 
 
-def test_wide_terms_that_cancel_leave_an_exact_sum(spelling):
+def test_wide_terms_that_cancel_leave_an_exact_sum(implementation):
     a = jaxq.QTensor(np.array([32767, -32767] * 500 + [3], np.int16), 1.0)
     b = jaxq.QTensor(np.full(1001, 32001, np.int16), 1.0)
     assert a @ b == 3 * 32001
 
 
-def test_sums_neither_saturate_nor_wrap(spelling):
+def test_sums_neither_saturate_nor_wrap(implementation):
     assert jaxq.QTensor(np.uint8([250, 250]), 1.0) @ jaxq.QTensor(np.int8([120, 120]), 1.0) == 60000
     long = jaxq.QTensor(np.full(600, 30000, np.int16), 1.0) @ jaxq.QTensor(np.full(600, 120, np.int8), 1.0)
     assert long == np.float32(2.16e9)
@@ -53,18 +53,18 @@ def test_sums_neither_saturate_nor_wrap(spelling):
         ({"block_size": {0: 2}}, {"block_size": {1: 4}, "dtype": quint2, "packed": True}),
     ],
 )
-def test_scales_along_any_axis(spelling, a_grid, b_grid):
+def test_scales_along_any_axis(implementation, a_grid, b_grid):
     (a, a_values), (b, b_values) = tensor(0, (5, 100), **a_grid), tensor(1, (100, 12), **b_grid)
     assert_sums_close(a @ b, "mk,kn->mn", a_values, b_values)
 
 
-def test_many_blocks_are_added_in_a_loop(spelling, monkeypatch):
+def test_many_blocks_are_added_in_a_loop(implementation, monkeypatch):
     monkeypatch.setattr(integer, "_MAX_PARTIAL_SUMS", 0)
     (a, a_values), (b, b_values) = tensor(0, (3, 70)), tensor(1, (9, 70), axis=0, block_size={1: 16})
     assert_sums_close(jaxq.einsum("mk,nk->mn", a, b), "mk,nk->mn", a_values, b_values)
 
 
-def test_blockwise_expansion_is_one_exact_sum(spelling):
+def test_blockwise_expansion_is_one_exact_sum(implementation):
     w = jaxq.pack(jaxq.quantize_blockwise_expansion(floats(0, (64, 8))[0], axis=1, block_size={0: 16}))
     wide = jaxq.expand(w)
     a = jaxq.QTensor(np.arange(-128, 128, dtype=np.int8).reshape(4, 64), 1.0)
@@ -86,7 +86,7 @@ def test_blockwise_expansion_is_one_exact_sum(spelling):
         (9, jnp.bfloat16, qint16, None),
     ],
 )
-def test_weight_only(spelling, subscripts, rows, x_type, dtype, block):
+def test_weight_only(implementation, subscripts, rows, x_type, dtype, block):
     depth_axis = subscripts[3:5].index("k")
     shape = (556, 131)[:: 1 - 2 * depth_axis]  # neither blocks nor tiles divide it
     blocks = {depth_axis: block} if block else None
@@ -231,7 +231,7 @@ def test_x64_and_strict_promotion():
 
 
 @pytest.mark.parametrize("module", ["qlinearmatmul", "matmulinteger"])
-def test_onnx_cases(spelling, module):
+def test_onnx_cases(implementation, module):
     cases = oracle.onnx_cases(module)
     assert cases
     for name, _, inputs, (expected,) in cases:

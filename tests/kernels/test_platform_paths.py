@@ -16,7 +16,7 @@ from tests import oracle
 from tests.device import cases, check
 from tests.kernels.operands import assert_sums_close, floats, tensor
 
-only_cuda = pytest.mark.parametrize("spelling", ["cuda"], indirect=True)
+only_cuda = pytest.mark.parametrize("implementation", ["cuda"], indirect=True)
 
 
 @only_cuda
@@ -32,7 +32,7 @@ only_cuda = pytest.mark.parametrize("spelling", ["cuda"], indirect=True)
     ],
     ids=str,
 )
-def test_few_rows_as_a_reduction(spelling, layout, rows, depth, dtype, block, pack_outputs):
+def test_few_rows_as_a_reduction(implementation, layout, rows, depth, dtype, block, pack_outputs):
     w, w_values = cases.weights(layout, depth, 22, dtype, block)
     x, x_values = floats(0, (rows, depth), jnp.bfloat16)
     w = repack(w, packing=Packing(layout.index("n") - 2)) if pack_outputs else w
@@ -40,7 +40,7 @@ def test_few_rows_as_a_reduction(spelling, layout, rows, depth, dtype, block, pa
 
 
 @pytest.mark.parametrize("x_type, scale", [(jnp.bfloat16, 1), (np.float16, 1e-9), (np.float16, 1e7)])
-def test_many_half_rows_round_the_weights_but_keep_their_range(spelling, x_type, scale):
+def test_many_half_rows_round_the_weights_but_keep_their_range(implementation, x_type, scale):
     (w, w_values), (x, x_values) = floats(1, (64, 24)), floats(0, (40, 64), x_type)
     w = jaxq.quantize(w * np.float32(scale), dtype=quint4, axis=1, block_size={0: 32})
     w_values = oracle.dequantize(w.int_repr, *(np.repeat(leaf, 32, 0) for leaf in (w.scale, w.zero_point))).astype(
@@ -51,7 +51,7 @@ def test_many_half_rows_round_the_weights_but_keep_their_range(spelling, x_type,
 
 
 @pytest.mark.parametrize("rows", [1, 8])
-def test_an_infinite_input_stays_infinite_on_a_symmetric_grid(spelling, rows):
+def test_an_infinite_input_stays_infinite_on_a_symmetric_grid(implementation, rows):
     w = jaxq.pack(jaxq.quantize(np.float32([[1, -1]] * 64), dtype=qint4, axis=1, block_size={0: 32}))
     x = jnp.ones((rows, 64), jnp.bfloat16).at[0, 3].set(jnp.inf)
     np.testing.assert_allclose(jaxq.matmul(x, w), [[np.inf, -np.inf]] + [[64, -64]] * (rows - 1), 1e-6)
@@ -67,7 +67,7 @@ def test_the_rounding_inside_a_dot_keeps_ties_and_special_values(dtype, zero_poi
     np.testing.assert_array_equal(found, oracle.quantize(x, scale, zero_point, dtype))
 
 
-def test_a_requantized_product_on_each_platform(spelling):
+def test_a_requantized_product_on_each_platform(implementation):
     (a, a_values), (b, b_values) = tensor(0, (40, 24), quint8, exact=True), tensor(1, (24, 33), axis=1, exact=True)
     scale = np.linspace(0.25, 8, 33, dtype=np.float32)
     found = jaxq.matmul(a, b, jaxq.QParams(scale, 100, quint8, axis=1))
@@ -82,7 +82,7 @@ def test_a_requantized_product_on_each_platform(spelling):
         ({"dtype": quint4, "packed": True}, qint4, {"padding": [(2, 2), (0, 0)], "rhs_dilation": (2, 1)}),
     ],
 )
-def test_xlas_own_convolution_is_exact(spelling, x_grid, kernel_type, options):
+def test_xlas_own_convolution_is_exact(implementation, x_grid, kernel_type, options):
     x, x_values = tensor(0, (2, 6, 7, 112), extreme=True, exact=True, **x_grid)
     kernel, kernel_values = tensor(1, (3, 3, 112, 8), kernel_type, axis=3, extreme=True, exact=True, packed=True)
     expected = oracle.conv(x_values, kernel_values, **options).astype(np.float32)
@@ -90,7 +90,7 @@ def test_xlas_own_convolution_is_exact(spelling, x_grid, kernel_type, options):
 
 
 @pytest.mark.parametrize("channels", [112, 116])
-def test_the_largest_sums_on_either_side_of_cudnns_limit(spelling, channels):
+def test_the_largest_sums_on_either_side_of_cudnns_limit(implementation, channels):
     """Past 2**24 float32 would drop the odd part of the sum, which is all that the zero point leaves."""
     x, kernel = np.full((1, 3, 3, channels), -127, np.int8), np.full((3, 3, channels, 4), -127, np.int8)
     x[0, 0, 0, 0] = -126
@@ -118,5 +118,5 @@ def test_products_can_be_exported(platform):
 @pytest.mark.slow
 @only_cuda
 @pytest.mark.parametrize("group", cases.GROUPS[:-1], ids=lambda group: group.__name__)
-def test_a_gpu_that_computes_as_this_device_does_passes_check_device(spelling, group):
+def test_a_gpu_that_computes_as_this_device_does_passes_check_device(implementation, group):
     assert [name for name, case in group() if not check.check(name, case)] == []

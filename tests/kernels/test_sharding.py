@@ -82,7 +82,7 @@ def test_elementwise_ops_add_no_collective(kind):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("specs", [(P("data"), P(None, "model")), (P("data", "model"), P("model"))])
-def test_products(spelling, kind, specs):
+def test_products(implementation, kind, specs):
     (a, _), (x, x_values), mesh = tensor(0, (8, 512), quint8, axis=0), floats(1, (8, 512)), make_mesh(kind)
     w, _ = tensor(2, (512, 256), axis=1)
     blocked, blocked_values = tensor(3, (512, 256), qint4, axis=1, block_size={0: 32}, packed=True)

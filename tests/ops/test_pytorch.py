@@ -20,10 +20,10 @@ def both(codes, scale, zero_point):
     return jaxq.QTensor(codes, scale, zero_point), theirs
 
 
-def assert_equal_off_ties(ours, theirs, steps):
-    """`steps` is the exact result in units of the output's scale."""
+def assert_equal_off_ties(ours, theirs, scaled):
+    """`scaled` is the exact result in units of the output's scale."""
     difference = np.asarray(ours.int_repr, int) - theirs.int_repr().numpy()
-    near_tie = np.abs(steps % 1 - 0.5) < 1e-4
+    near_tie = np.abs(scaled % 1 - 0.5) < 1e-4
     assert near_tie.mean() < 0.6
     assert_array_equal(np.abs(difference) <= near_tie, True)
 
@@ -64,13 +64,13 @@ def test_activations_on_every_code():
         assert_array_equal(found.int_repr, expected.int_repr())
 
     x = (B[:1] - 120.0) * 0.073
-    steps = np.where(x >= 0, x, 0.25 * x) / 0.05
+    scaled = np.where(x >= 0, x, 0.25 * x) / 0.05
     leaky = torch.ops.quantized.leaky_relu(theirs, 0.25, False, 0.05, 60)
-    assert_equal_off_ties(jaxq.leaky_relu(ours, 0.25, 0.05, 60), leaky, steps)
+    assert_equal_off_ties(jaxq.leaky_relu(ours, 0.25, 0.05, 60), leaky, scaled)
     # One weight only: with one per channel, PyTorch's kernel strays from its own float path.
     weight, torch_weight = both(np.uint8([4]), 0.0625, 0)
     assert_equal_off_ties(
-        jaxq.prelu(ours, weight, 0.05, 60), torch.ops.quantized.prelu(theirs, torch_weight, 0.05, 60), steps
+        jaxq.prelu(ours, weight, 0.05, 60), torch.ops.quantized.prelu(theirs, torch_weight, 0.05, 60), scaled
     )
 
 
