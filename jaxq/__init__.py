@@ -9,6 +9,7 @@ from jaxq.core.qparams import QParams
 from jaxq.core.qtensor import QTensor
 from jaxq.core.qtype import QType, qint2, qint4, qint8, qint16, qint32, quint2, quint4, quint8, quint16
 from jaxq.core.real import live
+from jaxq.core.warn import QuantizationWarning
 from jaxq.formats.files import load, save
 from jaxq.formats.onnx_bytes import from_onnx_bytes, to_onnx_bytes
 from jaxq.kernels.pallas import use_pallas
@@ -33,6 +34,7 @@ __all__ = [
     "QParams",
     "QTensor",
     "QType",
+    "QuantizationWarning",
     "Recipe",
     "Report",
     "Spec",

@@ -1,6 +1,8 @@
 """The numbers of a report. One compiled model runs once per site, with that site alone quantized."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,28 +18,34 @@ from jaxq.core.real import real
 from jaxq.core.rounding import widen
 from jaxq.core.ste import to_scaled
 from jaxq.kernels.devices import replicated
-from jaxq.model import grids
-from jaxq.model.blueprint import Blueprint
-from jaxq.model.interpret import Both, States, bind, run
+from jaxq.model.evaluate import Scope, States, Tap, evaluate
+from jaxq.model.graph import Graph, Node, Value
+from jaxq.model.inference import weights_of
+from jaxq.model.prepared import PreparedModel, in_float_of
 from jaxq.model.progress import progress
-from jaxq.model.recipe import Spec
+from jaxq.model.recipe import describe
 from jaxq.model.report import Report, Row
-from jaxq.model.sites import Site
-from jaxq.model.trees import Split
-from jaxq.ops.quantize import quantize
+from jaxq.model.trees import Partitioned
 
 _NO_SITE = -1
 
 
-def measure(blueprint: Blueprint, params: Split, qmodel: dict[str, Any], call: Split, quantized: list[Any]) -> Report:
-    """`quantized` holds the outputs of the converted model."""
-    program = blueprint.program(params, call)
-    sites = list(program.body.sites())
+def measure(
+    model: PreparedModel,
+    params: Partitioned,
+    qmodel: Any,
+    call: Partitioned,
+    quantized: list[Any],
+    run: Callable[..., Any],
+) -> Report:
+    """`quantized` holds the outputs of the converted model. `run` is `run_with_one_site`, compiled for this model."""
+    program = model.program(params, call)
+    sites = program.sites
     layers = [(i, site, layer) for i, site in enumerate(sites) for layer in np.ndindex(site.stack)]
 
     def with_only(number: int, layer: tuple[int, ...]) -> tuple[Array, States]:
         index = np.ravel_multi_index(layer, sites[number].stack) if layer else 0
-        outputs, sums = _run_with_only(params, qmodel, call, np.array([number, index], np.int32), blueprint=blueprint)
+        outputs, sums = run(call, params, qmodel, np.array([number, index], np.int32))
         return _joined(outputs), sums
 
     reference, _ = with_only(_NO_SITE, ())
@@ -56,8 +64,8 @@ def measure(blueprint: Blueprint, params: Split, qmodel: dict[str, Any], call: S
         rows.append(
             Row(
                 site.name + (str(list(layer)) if layer else ""),
-                _describe(site.weights, "channel"),
-                _describe(site.activations, "tensor"),
+                describe(site.stored.spec, "channel"),
+                describe(site.activations, "tensor"),
                 stored.nbytes * math.prod(site.weight.shape) // stored.size,
                 float(weights_clipped) / reached,
                 float(activations_clipped) / reached,
@@ -65,15 +73,9 @@ def measure(blueprint: Blueprint, params: Split, qmodel: dict[str, Any], call: S
                 output_sqnr(outputs) if visits else math.nan,
             )
         )
-    sizes = (sum(leaf.nbytes for leaf in jax.tree.leaves(tree)) for tree in (qmodel, params))
-    return Report(tuple(rows), tuple(program.skipped), output_sqnr(_joined(quantized)), *sizes)
-
-
-def _describe(spec: Spec | None, default: str) -> str:
-    if spec is None:
-        return "float"
-    blocks = f", blocks of {spec.block_size}" if spec.block_size else ""
-    return f"{spec.dtype} per {spec.granularity or default}{blocks}{', dynamic' * spec.dynamic}"
+    sizes = (sum({id(leaf): leaf.nbytes for leaf in jax.tree.leaves(tree)}.values()) for tree in (qmodel, params))
+    in_float = in_float_of(program, program.quantized(weights_of(qmodel)).in_float, model.tied)
+    return Report(tuple(rows), tuple(entry.skipped() for entry in in_float), output_sqnr(_joined(quantized)), *sizes)
 
 
 @compiled
@@ -86,37 +88,45 @@ def _joined(outputs: list[Array]) -> Array:
 
 def _clipped_share(x: Array, qparams: QParams) -> Array:
     grid = fit(qparams, x.shape)
-    codes = jnp.round(to_scaled(widen(x), grid)) + grid.spread(x.shape).zero_point.astype(jnp.float32)
-    return ((codes < grid.dtype.qmin) | (codes > grid.dtype.qmax)).sum(dtype=jnp.float32) / float(max(x.size, 1))
+    scaled = to_scaled(widen(x), grid)
+    nearest = grid.element.nearest(scaled, grid.spread(x.shape).zero_point.astype(jnp.float32))
+    return grid.element.clips(scaled, nearest).sum(dtype=jnp.float32) / float(max(x.size, 1))
 
 
-@compiled
-def _run_with_only(
-    params: Split, qmodel: dict[str, Any], call: Split, chosen: Any, *, blueprint: Blueprint
+def run_with_one_site(
+    model: PreparedModel, call: Partitioned, params: Partitioned, qmodel: Any, chosen: Array
 ) -> tuple[list[Any], States]:
-    body = blueprint.program(params, call).body
-    numbers = {site.name: number for number, site in enumerate(body.sites())}
+    """The float model, but for one site and layer. Both are traced, so that it is compiled once."""
+    program, weights = model.program(params, call), weights_of(qmodel)
+    both = program.quantized(weights, beside_float=True)
+    products = [node for node in both.graph.walk() if node.op == "product" and node.regions]
+    taps = {}
+    for number, product in enumerate(products):
+        site = product.attributes["site"]
+        taps[product.outputs[0]] = Tap(site.name, site.layer, functools.partial(_swap_in, product, number, chosen))
+    inputs = program.inputs(params.arrays, call)
+    inputs |= both.inputs({program.parameters[path]: q for path, q in weights.items()}, qmodel["activations"])
+    sums = {site.name: jnp.zeros((*site.stack, 5), jnp.float32) for site in program.sites}
+    return evaluate(both.graph, inputs, taps, sums)
 
-    def visit(site: Site, weight: Both, x: Array, layer: tuple[Array, ...], sums: Array) -> tuple[Array, Array]:
-        (exact,) = bind(site.eqn, site.operands(weight, x))
 
-        def quantized() -> tuple[Array, Array]:
-            q, grid = weight.quantized, grids.activation_qparams(site, x, qmodel["activations"], layer)
-            result = site.product(q, x if grid is None else quantize(x, grid))
-            signal, noise = (jnp.where(jnp.isfinite(exact), v, 0) for v in (real(exact), real(exact) - real(result)))
-            found = [
-                jnp.square(signal).sum(),
-                jnp.square(noise).sum(),
-                _clipped_share(weight.floats, q.qparams) if isinstance(q, QTensor) else np.nan,
-                0 if grid is None else _clipped_share(x, grid),
-                1,
-            ]
-            return result, sums + jnp.array(found, jnp.float32)
+def _swap_in(product: Node, number: int, chosen: Array, exact: Array, sums: Array, scope: Scope) -> tuple[Array, Array]:
+    """If this is the chosen site, its quantized result in place of the exact one, with its errors added to `sums`."""
+    site, nodes = product.attributes["site"], product.regions[0].nodes
 
-        index = jnp.ravel_multi_index(layer, site.stack, mode="clip") if layer else 0
-        return lax.cond((chosen[0] == numbers[site.name]) & (chosen[1] == index), quantized, lambda: (exact, sums))
+    def quantized() -> tuple[Array, Array]:
+        wanted: list[Value] = [*nodes[-1].outputs, *nodes[-1].inputs]
+        (result, *operands), _ = scope.run(Graph([], nodes, wanted), {}, {})
+        weight_share, activation_share = (
+            _clipped_share(scope[product.inputs[side]], q.qparams)
+            if isinstance(q := operands[side], QTensor)
+            else unknown
+            for side, unknown in ((site.side, np.nan), (1 - site.side, 0))
+        )
+        signal, noise = (jnp.where(jnp.isfinite(exact), v, 0) for v in (real(exact), real(exact) - real(result)))
+        found = [jnp.square(signal).sum(), jnp.square(noise).sum(), weight_share, activation_share, 1]
+        return result, sums + jnp.array(found, jnp.float32)
 
-    pairs = zip(blueprint.paths, params.arrays)
-    inputs = [Both(x, qmodel["params"][path]) if path in blueprint.weights else x for path, x in pairs]
-    sums = {site.name: jnp.zeros((*site.stack, 5), jnp.float32) for site in body.sites()}
-    return run(body, inputs + call.arrays, visit, sums)
+    layer = tuple(scope[counter] for counter in site.layer)
+    index = jnp.ravel_multi_index(layer, site.stack, mode="clip") if layer else 0
+    return lax.cond((chosen[0] == number) & (chosen[1] == index), quantized, lambda: (exact, sums))

@@ -72,6 +72,13 @@ class Spec:
         )
 
 
+def describe(spec: Spec | None, default_granularity: str) -> str:
+    if spec is None:
+        return "float"
+    blocks = f", blocks of {spec.block_size}" if spec.block_size else ""
+    return f"{spec.dtype} per {spec.granularity or default_granularity}{blocks}{', dynamic' * spec.dynamic}"
+
+
 _INT8 = Spec(qint8)
 
 

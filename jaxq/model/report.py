@@ -4,7 +4,7 @@ import dataclasses
 import html
 from typing import NamedTuple
 
-from jaxq.model.trace import Skipped
+from jaxq.model.reasons import Skipped
 
 
 class Row(NamedTuple):

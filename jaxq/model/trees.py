@@ -10,6 +10,11 @@ import numpy as np
 _ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
 
 
+def path_of(keys: Any) -> str:
+    """A name such as `layers/0/kernel`."""
+    return jax.tree_util.keystr(keys, simple=True, separator="/") or "params"
+
+
 class Structure(NamedTuple):
     """All of a tree but its arrays. It is hashable if the other leaves are."""
 
@@ -20,26 +25,29 @@ class Structure(NamedTuple):
         remaining = iter(arrays)
         return self.treedef.unflatten([next(remaining) if other is None else other[1] for other in self.others])
 
+    def skeleton(self) -> Any:
+        """The tree with a number in the place of each leaf."""
+        return self.treedef.unflatten(range(len(self.others)))
+
     def paths(self) -> tuple[str, ...]:
-        """A name such as `layers/0/kernel` for each array."""
-        keyed = jax.tree_util.tree_leaves_with_path(self.treedef.unflatten(range(len(self.others))))
-        names = (jax.tree_util.keystr(keys, simple=True, separator="/") or "params" for keys, _ in keyed)
-        return tuple(name for name, other in zip(names, self.others, strict=True) if other is None)
+        """A name for each array."""
+        keyed = jax.tree.leaves_with_path(self.skeleton())
+        return tuple(path_of(keys) for (keys, _), other in zip(keyed, self.others, strict=True) if other is None)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Split:
+class Partitioned:
     """A tree in a form that crosses `jit`: arrays are traced, and the rest is static."""
 
     arrays: list[Any]
     structure: Structure = dataclasses.field(metadata={"static": True})
 
-    def merge(self) -> Any:
+    def combine(self) -> Any:
         return self.structure.fill(self.arrays)
 
 
-def split(tree: Any, name: str) -> Split:
+def partition(tree: Any, name: str) -> Partitioned:
     leaves, treedef = jax.tree.flatten(tree)
     others = tuple(None if isinstance(leaf, _ARRAYS) else (type(leaf), leaf) for leaf in leaves)
     for kind, _ in filter(None, others):
@@ -48,4 +56,4 @@ def split(tree: Any, name: str) -> Split:
                 f"{name} holds a {kind.__name__}, which is neither a JAX or NumPy array nor a constant. "
                 "Convert it to an array, or close over it in fn."
             )
-    return Split([leaf for leaf in leaves if isinstance(leaf, _ARRAYS)], Structure(treedef, others))
+    return Partitioned([leaf for leaf, other in zip(leaves, others) if other is None], Structure(treedef, others))

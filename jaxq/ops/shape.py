@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxq.core import checks
 from jaxq.core.arguments import as_qtensor
-from jaxq.core.granularity import Shape, block_count, block_sizes, blocks_from_end
+from jaxq.core.granularity import Blocks, Granularity, Shape, block_sizes, blocks_from_end
 from jaxq.core.grid import Grid
 from jaxq.core.jit import compiled
 from jaxq.core.packing import Packing, choose_packing, pack_codes
@@ -73,6 +73,28 @@ def _matching_axes(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int
         yield olds, news
 
 
+def reshaped_granularity(shape: Shape, counts: Shape, blocks: Blocks, new_shape: Shape) -> Granularity | None:
+    """That of a reshaped tensor with `counts` scales, or None if values that share a scale would be scattered."""
+    sizes, new_sizes = block_sizes(blocks, len(shape)), {}
+    for olds, news in _matching_axes(shape, new_shape) if math.prod(shape) else ():
+        if not (varying := [axis for axis in olds if counts[axis] != 1]):
+            continue
+        last = varying[-1]
+        if last != olds[0] and shape[last] % sizes[last]:
+            return None
+        # Flattened, these axes have one scale per `run` values.
+        run = sizes[last] * math.prod(shape[axis] for axis in olds if axis > last)
+        for axis in reversed(news):
+            if run % new_shape[axis] == 0:
+                run //= new_shape[axis]
+            elif new_shape[axis] % run == 0 or axis == news[0]:
+                new_sizes[axis], run = run, 1
+            else:
+                return None
+    found = Granularity.of_sizes(new_sizes)
+    return None if math.prod(found.layout(new_shape)[0]) == math.prod(shape) > math.prod(counts) else found
+
+
 @compiled
 def _reshape(q: QTensor, *, shape: Shape) -> QTensor:
     grid = grid_of(q)
@@ -82,31 +104,19 @@ def _reshape(q: QTensor, *, shape: Shape) -> QTensor:
             lambda leaf: leaf.ravel()[0].reshape(ones) if leaf.size else jnp.ones(ones, leaf.dtype), blocks=()
         )
         return moved(q, lambda x: x.reshape(shape), grid)
-    sizes, counts, new_sizes, new_counts = block_sizes(grid.blocks, q.ndim), list(grid.counts), {}, {}
-    refusal = ValueError(
-        f"Cannot reshape a QTensor of shape {q.shape} ({grid.describe()}) to {shape}: values that share a "
-        "scale would no longer lie together. Requantize it per tensor, or reshape before quantizing."
+    if (granularity := reshaped_granularity(q.shape, grid.counts, grid.blocks, shape)) is None:
+        raise ValueError(
+            f"Cannot reshape a QTensor of shape {q.shape} ({grid.describe()}) to {shape}: values that share a "
+            "scale would no longer lie together. Requantize it per tensor, or reshape before quantizing."
+        )
+    (new_counts, blocks), counts, runs = (
+        granularity.layout(shape),
+        list(grid.counts),
+        list(_matching_axes(q.shape, shape)),
     )
-    runs = list(_matching_axes(q.shape, shape))
-    for olds, news in runs:
-        if not (varying := [axis for axis in olds if counts[axis] != 1]):
-            continue
-        last = varying[-1]
-        if last != olds[0] and q.shape[last] % sizes[last]:
-            raise refusal
-        # Flattened, these axes have one scale per `run` values.
-        run = sizes[last] * math.prod(q.shape[axis] for axis in olds if axis > last)
-        grid = grid.spread(q.shape, tuple(axis for axis in olds if axis < last))
-        counts[olds[0] : last] = q.shape[olds[0] : last]
-        for axis in reversed(news):
-            if run % shape[axis] == 0:
-                run //= shape[axis]
-            elif shape[axis] % run == 0 or axis == news[0]:
-                new_counts[axis], new_sizes[axis], run = block_count(shape[axis], run), run, 1
-            else:
-                raise refusal
-    if math.prod(new_counts.values()) == q.size > math.prod(grid_of(q).counts):
-        raise refusal
+    for olds, _ in runs:  # within a run, only the last axis that varies keeps its blocks
+        last = max((axis for axis in olds if counts[axis] != 1), default=olds[0])
+        grid, counts[olds[0] : last] = grid.spread(q.shape, tuple(range(olds[0], last))), q.shape[olds[0] : last]
 
     def move_leaf(leaf: Array) -> Array:
         spread, target = [1] * q.ndim, [1] * len(shape)
@@ -115,10 +125,10 @@ def _reshape(q: QTensor, *, shape: Shape) -> QTensor:
                 for axis in olds:
                     spread[axis] = counts[axis]
                 for axis in news:
-                    target[axis] = new_counts.get(axis, 1)
+                    target[axis] = new_counts[axis]
         return jnp.broadcast_to(leaf, spread).reshape(target)
 
-    return moved(q, lambda x: x.reshape(shape), grid.map(move_leaf, blocks=blocks_from_end(new_sizes, len(shape))))
+    return moved(q, lambda x: x.reshape(shape), grid.map(move_leaf, blocks=blocks))
 
 
 def batched(q: QTensor, axis: int = 0) -> QTensor:

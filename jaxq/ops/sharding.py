@@ -31,24 +31,34 @@ def partition_specs(q: QTensor, mesh: Mesh | AbstractMesh, spec: PartitionSpec) 
     >>> [tuple(spec) for spec in jax.tree.leaves(specs)]
     [(None, 'x'), (None, 'x'), (None, None)]
     """
-    grid, packing, stored = grid_of(as_qtensor(q)), packing_of(q), stored_codes(q)
     if not isinstance(spec, PartitionSpec):
         raise TypeError(f"spec must be a PartitionSpec, got {spec!r}. Write jax.P('data', None).")
+    if problem := sharding_problem(as_qtensor(q), mesh, spec):
+        raise ValueError(problem)
     entries = (*spec, *(None,) * (q.ndim - len(spec)))
-    if len(entries) > q.ndim or not {name for entry in entries for name in _names(entry)} <= set(mesh.shape):
-        raise ValueError(f"spec {spec} does not fit shape {q.shape}. Name axes of the mesh: {dict(mesh.shape)}.")
-    whole_axes = stored.ndim - (packing is not None and packing.flattened is not None)
-    for axis, (entry, size) in enumerate(zip(entries, block_sizes(grid.blocks, q.ndim))):
+    leaves = [_leaf_spec(entries, leaf) for leaf in grid_of(q).leaves]
+    return unflatten_qtensor(q._static, (PartitionSpec(*entries[: _whole_axes(q)]), *leaves))
+
+
+def _whole_axes(q: QTensor) -> int:
+    """How many leading axes are not flattened into packed bytes."""
+    return stored_codes(q).ndim - ((packing := packing_of(q)) is not None and packing.flattened is not None)
+
+
+def sharding_problem(q: QTensor, mesh: Mesh | AbstractMesh, spec: PartitionSpec) -> str | None:
+    """Why `q` cannot be split as `spec` says, if it cannot."""
+    grid, stored = grid_of(q), stored_codes(q)
+    if len(spec) > q.ndim or not {name for entry in spec for name in _names(entry)} <= set(mesh.shape):
+        return f"spec {spec} does not fit shape {q.shape}. Name axes of the mesh: {dict(mesh.shape)}."
+    for axis, (entry, size) in enumerate(zip(spec, block_sizes(grid.blocks, q.ndim))):
         shards = math.prod(mesh.shape[name] for name in _names(entry))
         size = size if grid.counts[axis] != 1 else 1
-        if shards > 1 and (q.shape[axis] % (shards * size) or axis >= whole_axes or stored.shape[axis] % shards):
-            raise ValueError(
+        if shards > 1 and (q.shape[axis] % (shards * size) or axis >= _whole_axes(q) or stored.shape[axis] % shards):
+            return (
                 f"Cannot split axis {axis} of a QTensor of shape {q.shape} ({grid.describe()}) into {shards} shards "
                 "of whole values, blocks and bytes. Shard another axis, use smaller blocks, or unpack it."
             )
-    leaves = [_leaf_spec(entries, leaf) for leaf in grid.leaves]
-    data = PartitionSpec(*entries[:whole_axes])
-    return unflatten_qtensor(q._static, (data, *leaves))
+    return None
 
 
 def shard(q: QTensor, mesh: Mesh, spec: PartitionSpec) -> QTensor:

@@ -14,6 +14,9 @@ from jax import lax
 import jaxq
 from tests.model.helpers import calibrated, decibels, normal, shipped
 
+# The NNX model drops its batch statistics, which these tests do not need.
+pytestmark = pytest.mark.filterwarnings(r"ignore:fn changes state.* values. norm/mean/value, norm/var/value\.")
+
 WORDS, WIDTH, LAYERS = 11, 8, 2
 IDS = np.random.default_rng(0).integers(0, WORDS, (3, 5), np.int32)
 KEY = jax.random.key(0)

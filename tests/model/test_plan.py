@@ -13,7 +13,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxq
 from jaxq import Recipe, Spec
-from jaxq.model.grids import exp
+from jaxq.model.reproducible_exp import exp
 from tests.model.helpers import INT4, calibrated, minmax, normal, rounded, shipped
 
 W, X = normal(0, 12, 6), normal(1, 5, 12)
@@ -121,7 +121,8 @@ def test_a_layer_of_zeros_learns_and_so_do_the_scales():
 
     params, x = {"hidden": 0 * W, "out": MLP["out"] / 2}, normal(5, 64, 12)
     target, optimizer = fn({**params, "hidden": W / 4}, x), optax.adamw(2e-2)
-    plan, qstate = calibrated(fn, params, x, recipe=Recipe(activations=Spec(jaxq.quint8)))
+    with pytest.warns(jaxq.QuantizationWarning, match="only zeros"):
+        plan, qstate = calibrated(fn, params, x, recipe=Recipe(activations=Spec(jaxq.quint8)))
 
     def step(carry, _):
         loss, grads = jax.value_and_grad(lambda both: ((plan.apply(*both, x) - target) ** 2).mean())(carry[0])
@@ -218,3 +219,19 @@ def test_misuse_of_a_plan():
     ):
         with pytest.raises(error, match=message):
             call()
+
+
+def test_an_activations_method_sets_its_range():
+    x = normal(5, 400, 12)
+    spec = Spec(jaxq.qint8, method="percentile", percentile=90)
+    _, qstate = calibrated(dense, W, x, recipe=Recipe(activations=spec))
+    assert np.exp(qstate["activations"]["params"]["log_scale"]) * 127 == pytest.approx(np.percentile(abs(x), 90), 0.02)
+
+
+def test_a_transposed_convolution():
+    def fn(kernel, x):
+        return lax.conv_transpose(x, kernel, (2,), "SAME")
+
+    kernel, x = normal(0, 3, 4, 5), normal(1, 2, 6, 4)
+    plan, qstate = calibrated(fn, kernel, x)
+    np.testing.assert_allclose(shipped(plan, kernel, qstate, x), fn(minmax(kernel, (0, 1)), minmax(x)), atol=2e-5)

@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 import jaxq
-from jaxq.model import compensation, progress
+from jaxq.model import gptq, progress
 from tests.model.helpers import INT4, calibrated, decibels, minmax, normal, rounded
 
 pytestmark = pytest.mark.slow
@@ -79,7 +79,7 @@ def conv(w, x):
     ids=["transposed affine blocks", "shared and sliced", "scan", "grouped conv"],
 )
 def test_gptq_beats_nearest_rounding_and_lands_on_the_grid(fn, shape, spec, monkeypatch):
-    monkeypatch.setattr(compensation, "_HESSIAN_BYTES_PER_PASS", 1)
+    monkeypatch.setattr(gptq, "_HESSIAN_BYTES_PER_PASS", 1)
     w, x = normal(0, *shape), normal(1, 8, 10, 3) @ normal(2, 3, 16)  # of rank 3, so the Hessian is singular
     plan, qstate = calibrated(fn, w, x, recipe=jaxq.Recipe(spec, None))
     moved = plan.gptq(w, qstate, ((half,) for half in np.split(x, 2)))
@@ -102,3 +102,18 @@ def test_long_work_shows_progress(monkeypatch, capsys):
     monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
     calibrated(jax.numpy.dot, normal(0, 4, 4), normal(1, 4))
     assert "Calibrating" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("across", ["batches", "uses"])
+def test_gptq_adds_up_every_hessian(across):
+    """Each half of the data has a subspace of its own, so a Hessian from one half fails the other."""
+
+    def fn(w, *inputs):
+        return [x @ w for x in inputs]
+
+    w, halves = normal(0, 16, 8), [normal(seed, 20, 2) @ normal(seed + 1, 2, 16) for seed in (1, 3)]
+    batches = [(half,) for half in halves] if across == "batches" else [tuple(halves)]
+    plan, qstate = calibrated(fn, w, *batches[0], recipe=WEIGHT_ONLY)
+    moved = plan.gptq(w, qstate, batches)
+    for x in halves:
+        assert decibels(x @ w, x @ moved) > decibels(x @ w, x @ minmax(w, 0, 7)) + 3

@@ -2,8 +2,7 @@
 
 import functools
 import math
-import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,14 +14,15 @@ from jaxq.calibrate.gptq import gptq
 from jaxq.core.jit import compiled
 from jaxq.core.qparams import fit
 from jaxq.core.rounding import widen
+from jaxq.core.warn import warn
 from jaxq.kernels.devices import replicated
-from jaxq.model import grids
-from jaxq.model.blueprint import Blueprint
-from jaxq.model.interpret import States, bind, run
+from jaxq.model.evaluate import Scope, States, Tap, evaluate
+from jaxq.model.moves import Move
+from jaxq.model.prepared import PreparedModel
 from jaxq.model.progress import progress
-from jaxq.model.sites import Site
-from jaxq.model.trees import Split
-from jaxq.model.views import Move
+from jaxq.model.qstate import Entry, weight_qparams
+from jaxq.model.sites import Site, Weight
+from jaxq.model.trees import Partitioned
 from jaxq.ops.quantize import fake_quantize
 
 _HESSIAN_BYTES_PER_PASS = 2**30
@@ -36,31 +36,37 @@ class _Matrix(NamedTuple):
     hessian_shape: tuple[int, ...]
 
 
-def compensate(blueprint: Blueprint, params: Split, qstate: Any, batches: Sequence[Split]) -> Split:
-    arrays = dict(zip(blueprint.paths, params.arrays))
-    for matrices in _passes(_matrices(blueprint, params, batches[0])):
-        current = Split(list(arrays.values()), params.structure)
+def round_weights(
+    model: PreparedModel,
+    params: Partitioned,
+    qstate: Any,
+    batches: Sequence[Partitioned],
+    accumulate: Callable[..., States],
+) -> Partitioned:
+    """`accumulate` is `accumulate_hessians`, compiled for this model."""
+    arrays = dict(zip(model.avals, params.arrays))
+    for matrices in _passes(_matrices(model, params, batches[0])):
+        current = Partitioned(list(arrays.values()), params.structure)
         hessians = {name: jnp.zeros(matrix.hessian_shape, jnp.float32) for matrix in matrices for name in matrix.names}
         for call in progress(batches, "GPTQ: reading batches"):
-            hessians = jax.block_until_ready(_accumulate(current, call, hessians, blueprint=blueprint))
+            hessians = jax.block_until_ready(accumulate(call, current, hessians))
         for site, names, _ in progress(matrices, "GPTQ: rounding weights"):
             path, hessian = site.view.path, functools.reduce(jnp.add, map(hessians.pop, names))
-            weight, places = blueprint.weights[path], _places(site, arrays[path].shape)
+            weight, places = model.weights[path], _places(site, arrays[path].shape)
             arrays[path] = _round(arrays[path], qstate["weights"][path], hessian, places, weight=weight)
             jax.block_until_ready(arrays[path])
-    for path, weight in blueprint.weights.items():  # whatever no site covered
+    for path, weight in model.weights.items():  # whatever no site covered
         arrays[path] = _nearest(arrays[path], qstate["weights"][path], weight=weight)
-    return Split(list(arrays.values()), params.structure)
+    given = dict(zip(model.avals, params.arrays))
+    arrays |= {path: arrays[owner] for path, owner in model.tied.items() if given[path] is given[owner]}
+    return Partitioned(list(arrays.values()), params.structure)
 
 
-def _matrices(blueprint: Blueprint, params: Split, call: Split) -> list[_Matrix]:
+def _matrices(model: PreparedModel, params: Partitioned, call: Partitioned) -> list[_Matrix]:
     found: dict[Any, _Matrix] = {}
-    for site in blueprint.program(params, call).body.sites():
+    for site in model.program(params, call).sites:
         if any(move.kind == "dynamic_slice" for move in site.view.moves):
-            warnings.warn(
-                f"{site.name} is picked with a traced index, so GPTQ rounds it to nearest. Scan over the stack.",
-                stacklevel=4,
-            )
+            warn(f"{site.name} is picked with a traced index, so GPTQ rounds it to nearest. Scan over the stack.")
             continue
         groups, inputs, _ = jax.eval_shape(
             site.weight_matrices, jax.ShapeDtypeStruct(site.weight.shape, jnp.int32)
@@ -85,15 +91,15 @@ def _passes(matrices: list[_Matrix]) -> list[list[_Matrix]]:
     return passes
 
 
-@compiled
-def _accumulate(params: Split, call: Split, hessians: States, *, blueprint: Blueprint) -> States:
-    def visit(site: Site, weight: Array, x: Array, layer: Any, hessian: Any) -> tuple[Array, Any]:
-        if hessian is not None:
-            inputs = site.input_matrices(replicated(jnp.where(jnp.isfinite(x), widen(x), 0)))
-            hessian += jnp.einsum("gkt,gjt->gkj", inputs, inputs, precision="highest")
-        return bind(site.eqn, site.operands(weight, x))[0], hessian
+def accumulate_hessians(model: PreparedModel, call: Partitioned, params: Partitioned, hessians: States) -> States:
+    program = model.program(params, call)
+    taps = {site.input: Tap(site.name, site.layer, functools.partial(_add_batch, site)) for site in program.sites}
+    return evaluate(program.graph, program.inputs(params.arrays, call), taps, hessians)[1]
 
-    return run(blueprint.program(params, call).body, params.arrays + call.arrays, visit, hessians)[1]
+
+def _add_batch(site: Site, x: Array, hessian: Array, scope: Scope) -> tuple[Array, Array]:
+    inputs = site.input_matrices(replicated(jnp.where(jnp.isfinite(x), widen(x), 0)))
+    return x, hessian + jnp.einsum("gkt,gjt->gkj", inputs, inputs, precision="highest")
 
 
 def _places(site: Site, shape: tuple[int, ...]) -> Array:
@@ -110,10 +116,10 @@ def _places(site: Site, shape: tuple[int, ...]) -> Array:
 
 
 @compiled
-def _round(floats: Array, entry: grids.Entry, hessian: Array, places: Array, *, weight: grids.Weight) -> Array:
+def _round(floats: Array, entry: Entry, hessian: Array, places: Array, *, weight: Weight) -> Array:
     sharding = jax.typeof(floats).sharding
     floats, entry = jax.tree.map(replicated, (floats, entry))
-    grid = fit(grids.weight_qparams(entry, weight), weight.shape).spread(weight.shape)
+    grid = fit(weight_qparams(entry, weight), weight.shape).spread(weight.shape)
     leaves = widen(floats).reshape(weight.shape), grid.scale, grid.zero_point.astype(jnp.float32)
     flat = [jnp.broadcast_to(leaf, weight.shape).reshape(-1) for leaf in leaves]
 
@@ -128,5 +134,5 @@ def _round(floats: Array, entry: grids.Entry, hessian: Array, places: Array, *, 
 
 
 @compiled
-def _nearest(floats: Array, entry: grids.Entry, *, weight: grids.Weight) -> Array:
-    return fake_quantize(floats.reshape(weight.shape), grids.weight_qparams(entry, weight)).reshape(floats.shape)
+def _nearest(floats: Array, entry: Entry, *, weight: Weight) -> Array:
+    return fake_quantize(floats.reshape(weight.shape), weight_qparams(entry, weight)).reshape(floats.shape)

@@ -1,0 +1,75 @@
+"""Running a graph in JAX. Taps on its values serve calibration, GPTQ and the report."""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+from jax import Array
+
+from jaxq.core.grad_carrier import carriers_are_leaves
+from jaxq.model import control_flow, lowering
+from jaxq.model.graph import Graph, Node, Value
+
+States: TypeAlias = dict[str, Any]
+
+
+class Tap(NamedTuple):
+    """Sees a value each time that it is computed, and may replace it."""
+
+    name: str  # of its state
+    layer: tuple[Value, ...]  # counters of scans. The state has a leading axis for each, and `update` gets one entry
+    update: Callable[[Array, Any, "Scope"], tuple[Array, Any]]  # from the value and the state, to the new ones
+
+
+def evaluate(
+    graph: Graph, inputs: Mapping[Value, Any], taps: Mapping[Value, Tap] | None = None, states: States | None = None
+) -> tuple[list[Any], States]:
+    """The outputs, and the taps' states after the run."""
+    with carriers_are_leaves(True):
+        return Scope(collections.ChainMap(), taps or {}).run(graph, inputs, states or {})
+
+
+@dataclasses.dataclass
+class Scope:
+    """The values of a region, and of those around it."""
+
+    values: collections.ChainMap[Value, Any]
+    taps: Mapping[Value, Tap]
+
+    def __getitem__(self, value: Value) -> Any:
+        return self.values[value] if value.constant is None else value.constant
+
+    def run(self, region: Graph, inputs: Mapping[Value, Any], states: States) -> tuple[list[Any], States]:
+        inner = Scope(self.values.new_child(dict(inputs)), self.taps)
+        for node in region.nodes:
+            with node.in_context():
+                results, states = inner._results(node, states)
+            for value, result in zip(node.outputs, results, strict=True):
+                if (tap := self.taps.get(value)) is not None and tap.name in states:
+                    result, states = inner._tapped(tap, result, states)
+                inner.values[value] = result
+        return [inner[value] for value in region.outputs], states
+
+    def _results(self, node: Node, states: States) -> tuple[list[Any], States]:
+        inputs = [self[value] for value in node.inputs]
+        if node.op in lowering.OPS:
+            return lowering.OPS[node.op](node, *inputs), states
+        # A loop carries only the states that it changes.
+        values = (value for region in node.regions for inner in region.walk(False) for value in inner.outputs)
+        names = {self.taps[value].name for value in values if value in self.taps and value not in node.outputs}
+        own = {name: state for name, state in states.items() if name in names}
+        if node.op in control_flow.RUN:
+            results, own = control_flow.RUN[node.op](node, inputs, own, self.run)
+        else:  # a recognised layer, which in float is the nodes that it was made of
+            results, own = self.run(node.regions[0], {}, own)
+        return results, states | own
+
+    def _tapped(self, tap: Tap, value: Array, states: States) -> tuple[Array, States]:
+        layer, state = tuple(self[counter] for counter in tap.layer), states[tap.name]
+        if not layer:
+            value, state = tap.update(value, state, self)
+            return value, states | {tap.name: state}
+        value, new = tap.update(value, jax.tree.map(lambda leaf: leaf[layer], state), self)
+        return value, states | {tap.name: jax.tree.map(lambda leaf, entry: leaf.at[layer].set(entry), state, new)}

@@ -1,0 +1,91 @@
+"""Converting a model and running it. Training runs these same functions, so it sees the bits that ship."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+
+from jaxq.core import checks
+from jaxq.core.grad_carrier import carriers_are_leaves
+from jaxq.core.qtensor import QTensor, stored_codes
+from jaxq.model import validation
+from jaxq.model.evaluate import evaluate
+from jaxq.model.pipeline import Program
+from jaxq.model.prepared import PreparedModel
+from jaxq.model.qstate import converted_activation, converted_weight
+from jaxq.model.trees import Partitioned, partition
+
+
+def convert(model: PreparedModel, params: Partitioned, qstate: Any) -> dict[str, Any]:
+    arrays = dict(zip(model.avals, params.arrays))
+    made: dict[Any, tuple[Any, QTensor]] = {}  # so that one array on one grid becomes one tensor
+    for path in *model.weights, *model.tied:
+        owner = model.tied.get(path, path)
+        weight, entry = model.weights[owner], qstate["weights"][owner]
+        key = id(arrays[path]), weight
+        if key not in made or not _same_grid(made[key][0], entry):
+            made[key] = entry, converted_weight(arrays[path], entry, weight=weight)
+        arrays[path] = made[key][1]
+    activations = {
+        name: converted_activation(qstate["activations"][name], dtype=activation.spec.dtype)
+        for name, activation in model.activations.items()
+    }
+    return {"params": arrays, "activations": activations}
+
+
+def _same_grid(a: Any, b: Any) -> bool:
+    if a is b or a.keys() != b.keys():
+        return a is b
+    leaves = ([checks.readable(leaf, wait=True) for leaf in jax.tree.leaves(entry)] for entry in (a, b))
+    return all(x is not None and y is not None and np.array_equal(x, y) for x, y in zip(*leaves))
+
+
+def weights_of(qmodel: Any) -> dict[str, QTensor]:
+    return {path: stored for path, stored in qmodel["params"].items() if isinstance(stored, QTensor)}
+
+
+def _run(program: Program, qmodel: Any, call: Partitioned) -> list[Any]:
+    # What XLA knew of these, such as a constant zero point, would change how it fuses and rounds the float ops.
+    with carriers_are_leaves(True):
+        qmodel = jax.tree.map(lax.optimization_barrier, qmodel)
+    weights = weights_of(qmodel)
+    quantized = program.quantized(weights)
+    inputs = program.inputs([qmodel["params"][path] for path in program.parameters], call)
+    inputs |= quantized.inputs({program.parameters[path]: q for path, q in weights.items()}, qmodel["activations"])
+    return evaluate(quantized.graph, inputs)[0]
+
+
+def _result(program: Program, outputs: list[Any], keep_carriers: bool) -> Partitioned:
+    if keep_carriers:
+        return Partitioned(outputs, program.result)
+    with carriers_are_leaves(False):  # or a quantized cache would come back with a float copy
+        return partition(program.result.fill(outputs), "fn's result")
+
+
+def apply(
+    model: PreparedModel, call: Partitioned, params: Partitioned, qstate: Any, keep_carriers: bool
+) -> Partitioned:
+    validation.check_qstate(model, qstate)
+    params = validation.checked_params(model, params)
+    program = model.program(params, call)
+    outputs = _run(program, convert(model, params, qstate), call)
+    # State that is handed on must keep the floats that train.
+    floats = dict(zip(program.parameters.values(), params.arrays))
+    return _result(program, [floats.get(*pair) for pair in zip(program.graph.outputs, outputs)], keep_carriers)
+
+
+def infer(model: PreparedModel, call: Partitioned, qmodel: Any, keep_carriers: bool) -> Partitioned:
+    validation.check_qmodel(model, qmodel)
+    like = [_as_given(qmodel["params"][path], aval) for path, aval in model.avals.items()]
+    program = model.program(Partitioned(like, model.structure), call)
+    return _result(program, _run(program, qmodel, call), keep_carriers)
+
+
+def _as_given(stored: Any, aval: jax.ShapeDtypeStruct) -> Any:
+    """What the model is traced with in place of a converted parameter."""
+    if not isinstance(stored, QTensor):
+        return stored
+    codes = jax.typeof(stored_codes(stored))
+    keeps_sharding = codes.sharding.mesh.explicit_axes and codes.ndim == aval.ndim
+    return aval.update(sharding=codes.sharding) if keeps_sharding else aval

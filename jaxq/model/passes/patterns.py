@@ -1,0 +1,96 @@
+"""Layers that JAX writes as a run of primitives. They are found by structure and by value, never by a function's name.
+
+A pattern looks at the start of a run of nodes, and yields a length and an op for each way in which it matches.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from jaxq.core.granularity import Shape
+from jaxq.model.graph import Node, Value
+from jaxq.model.passes.probe import erf, evaluate, sigmoid
+
+Matches: TypeAlias = Iterator[tuple[int, str]]
+
+
+class Surroundings(NamedTuple):
+    activations: set[Value]  # what depends on the model's arguments
+    products: set[Value]  # the results of dots and convolutions
+
+
+_ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "relu": lambda x: x.clip(0),
+    "relu6": lambda x: x.clip(0, 6),
+    "hardtanh": lambda x: x.clip(-1, 1),
+    "leaky_relu": lambda x: np.maximum(x, 0.01 * x),
+    "elu": lambda x: np.where(x > 0, x, np.expm1(x.clip(max=0))),
+    "sigmoid": sigmoid,
+    "tanh": np.tanh,
+    "silu": lambda x: x * sigmoid(x),
+    "hardsigmoid": lambda x: (x + 3).clip(0, 6) / 6,
+    "hardswish": lambda x: x * (x + 3).clip(0, 6) / 6,
+    "gelu": lambda x: x * (1 + erf(x / math.sqrt(2))) / 2,
+    "gelu_tanh": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
+}
+
+
+@functools.lru_cache(maxsize=64)
+def _samples(shape: Shape) -> tuple[np.ndarray, list[tuple[str, np.ndarray]]]:
+    """Inputs of every size with a leading axis of samples, and what each known function makes of them."""
+    sizes = np.geomspace(0.01, 200, 48).reshape(-1, *(1,) * len(shape))
+    x = sizes * np.random.default_rng(0).normal(size=(len(sizes), *shape))
+    known = [(name, fn(x)) for name, fn in _ACTIVATIONS.items()]
+    for axis in (axis for axis, n in enumerate(shape, 1) if n > 1):
+        powers = np.exp(x - x.max(axis, keepdims=True))
+        known.append(("softmax", powers / powers.sum(axis, keepdims=True)))
+    return x, known
+
+
+def function_of_one_value(run: list[Node], around: Surroundings) -> Matches:
+    """An activation function or a softmax: whatever the primitives, they give its values."""
+    sources = [value for value in run[0].inputs if value in around.activations]
+    if not sources or not sources[0].is_float:
+        return
+    x, known = _samples(tuple(min(n, 2) for n in sources[0].shape))
+    for length, y in enumerate(evaluate(run, {sources[0]: x}), 1):
+        # Constants were rounded to the model's float type.
+        tolerance = 1e-5 if sources[0].dtype.itemsize >= 4 else 1e-2
+        errors = [
+            (np.max(abs(y - wanted) / (1 + abs(x)), initial=0), name) for name, wanted in known if y.shape == x.shape
+        ]
+        if errors and x.size and min(errors)[0] < tolerance:
+            yield length, min(errors)[1]
+
+
+def pool(run: list[Node], around: Surroundings) -> Matches:
+    if run[0].name == "reduce_window_max":
+        yield 1, "max_pool"
+    if [node.name for node in run[:2]] == ["reduce_window_sum", "div"] and run[1].inputs[0] is run[0].outputs[0]:
+        divisor = run[1].inputs[1]
+        if not divisor.shape and divisor.constant == math.prod(run[0].params["window_dimensions"]):
+            yield 2, "avg_pool"
+
+
+def per_channel_affine(run: list[Node], around: Surroundings) -> Matches:
+    """What follows a product: its bias, or a scale and a shift per channel, as a batch norm has in inference."""
+    x, op = None, "bias"
+    for length, node in enumerate(run, 1):
+        activations = [value for value in node.inputs if value in around.activations]
+        if not activations and node.op in ("opaque", "move") and not node.regions:
+            continue  # work on the parameters, such as a variance's square root
+        if node.name not in ("add", "sub", "mul", "div") or len(activations) != 1:
+            return
+        (found,), (other,) = activations, [value for value in node.inputs if value not in activations]
+        follows = found in around.products if x is None else found is x
+        if not follows or sum(n > 1 for n in other.shape) > 1 or (node.name == "div" and other is node.inputs[0]):
+            return
+        is_shift = node.name == "add" or (node.name == "sub" and found is node.inputs[0])
+        x, op = node.outputs[0], op if is_shift else "scale_shift"
+        yield length, op
+
+
+PATTERNS = function_of_one_value, pool, per_channel_affine

@@ -1,0 +1,69 @@
+"""Running a few nodes on samples in NumPy, to see what function they are. Nothing is compiled."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxq.model.graph import Node, Value
+
+erf = np.vectorize(math.erf, otypes=[float])
+
+
+def sigmoid(x: np.ndarray) -> np.ndarray:
+    return (1 + np.tanh(x / 2)) / 2
+
+
+_ELEMENTWISE: dict[str, Callable[..., Any]] = {
+    **{name: getattr(np, name) for name in ("abs", "exp", "expm1", "log", "log1p", "sqrt", "square", "tanh")},
+    **dict(add=np.add, sub=np.subtract, mul=np.multiply, div=np.divide, neg=np.negative, pow=np.power),  # noqa: C408
+    **dict(lt=np.less, le=np.less_equal, gt=np.greater, ge=np.greater_equal, max=np.maximum, min=np.minimum),  # noqa: C408
+    "clamp": lambda low, x, high: np.clip(x, low, high),
+    "erf": erf,
+    "erfc": lambda x: 1 - erf(x),
+    "logistic": sigmoid,
+    "select_n": lambda which, *cases: np.choose(which.astype(int), cases),
+}
+
+
+def evaluate(nodes: list[Node], samples: dict[Value, np.ndarray]) -> Iterator[np.ndarray]:
+    """Each node's result, up to the first that cannot be computed from `samples` and scalar constants.
+
+    Arrays have a leading axis of samples. Their other axes may be shorter than the model's.
+    """
+    for node in nodes:
+        for value in node.inputs:
+            if value.constant is not None and not value.shape and not isinstance(value.constant, jax.Array):
+                samples[value] = np.asarray(value.constant, float).reshape(1)
+        if len(node.outputs) != 1 or not all(value in samples for value in node.inputs):
+            return
+        with np.errstate(all="ignore"):
+            result = _result(node, [samples[value] for value in node.inputs])
+        if result is None:
+            return
+        samples[node.outputs[0]] = result
+        yield result
+
+
+def _result(node: Node, inputs: list[np.ndarray]) -> np.ndarray | None:
+    name, params, rank = node.name, node.params, len(getattr(node.outputs[0].aval, "shape", ()))
+    if name in _ELEMENTWISE:
+        return _ELEMENTWISE[name](*(x.reshape(x.shape + (1,) * (1 + rank - x.ndim)) for x in inputs)).astype(float)
+    if name == "integer_pow":
+        return inputs[0] ** params["y"]
+    if name in ("reduce_max", "reduce_sum"):
+        axes = tuple(axis + 1 for axis in params["axes"])
+        return inputs[0].max(axes, initial=-np.inf) if name == "reduce_max" else inputs[0].sum(axes)
+    if name == "broadcast_in_dim":
+        lengths = dict(zip(params["broadcast_dimensions"], inputs[0].shape[1:]))
+        return inputs[0].reshape(len(inputs[0]), *(lengths.get(axis, 1) for axis in range(rank)))
+    if node.op == "move" and node.attributes["moves"] == [()]:
+        return inputs[0]
+    if name == "custom_jvp_call":  # as relu is
+        (body,) = node.regions
+        samples = dict(zip(body.inputs, inputs))
+        list(evaluate(body.nodes, samples))
+        return samples.get(body.outputs[0])
+    return None

@@ -1,0 +1,41 @@
+"""Why a product or a table stays in float."""
+
+import enum
+from typing import NamedTuple
+
+
+class Reason(enum.Enum):
+    """Each value is the message, with a place for each detail."""
+
+    RULE = "the rule {!r} leaves it in float"
+    NO_WEIGHT = "neither operand is a float array of params ({})"
+    STATE = "it is state, such as a cache or batch statistics, and no weight"
+    COMPUTED = "the weight is computed, by {}: store the result in params to quantize it"
+    INSIDE_OPAQUE = "it is inside {}, which is run as it is"
+    NO_INTEGER_FORM = "{} has no integer form"
+    NOT_REAL = "its operands are not both real floats"
+    UNUSUAL_CONVOLUTION = "only a convolution's kernel can be a weight, with a spatial axis and no batch groups"
+    EMPTY_SUM = "it sums over nothing"
+    SCATTERED = "a reshape scatters the values that would share a scale: use granularity='tensor'"
+    NOT_PREPARED = "it stayed in float for the example given to prepare"
+    DEQUANTIZED = "its weight is dequantized first, as the scales cannot follow its {}: use granularity='tensor'"
+    LOOKED_UP = "it is looked up by index, and never multiplied as it is stored"
+    LOOKED_UP_TIED = "it is looked up by index in the codes that it shares with {}, and its rows are dequantized"
+    WEIGHT_INPUT = "a weight is computed from it and {}"
+    OTHER_OPERAND = "it is multiplied by {}, which is taken as the weight"
+
+
+class Skipped(NamedTuple):
+    """A product or a lookup table that stays in float, as users see it."""
+
+    site: str
+    reason: str
+
+
+class InFloat(NamedTuple):
+    site: str
+    reason: Reason
+    details: tuple[str, ...] = ()
+
+    def skipped(self) -> Skipped:
+        return Skipped(self.site, self.reason.value.format(*self.details))

@@ -1,0 +1,108 @@
+"""Whether the `params`, `qstate` or `qmodel` that a plan is given are those that it was made for."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxq.core import checks
+from jaxq.core.qparams import QParams
+from jaxq.core.qtensor import QTensor, grid_of
+from jaxq.model.prepared import PreparedModel
+from jaxq.model.qstate import describe_entry, is_affine
+from jaxq.model.trees import Partitioned, path_of
+
+
+def checked_params(model: PreparedModel, params: Partitioned) -> Partitioned:
+    paths = tuple(model.avals) if params.structure == model.structure else params.structure.paths()
+    expected = {path: aval.shape for path, aval in model.avals.items()}
+    fix = "Prepare a plan for them, with arrays for any Python numbers that jit will trace"
+    _compare("params", dict(zip(paths, map(np.shape, params.arrays))), expected, fix)
+    if paths != tuple(model.avals):
+        raise ValueError("params has its arrays in another order than at prepare. Prepare a plan for them.")
+    # A converted weight has no weak type, and the model's results must have the same type with either.
+    weak = (
+        model.tied.get(p, p) in model.weights and getattr(x, "weak_type", False) for p, x in zip(paths, params.arrays)
+    )
+    return Partitioned(
+        [x.astype(x.dtype) if is_weak else x for x, is_weak in zip(params.arrays, weak)], params.structure
+    )
+
+
+def check_as_prepared(model: PreparedModel, params: Partitioned) -> None:
+    """A converted model is traced with the example's static leaves, and with its weights' float types."""
+    pairs = zip(model.avals.items(), params.arrays)
+    recast = any(path in model.weights and jax.typeof(x).dtype != aval.dtype for (path, aval), x in pairs)
+    if recast or params.structure != model.structure:
+        raise ValueError(
+            "params differ from those given to prepare in a weight's float type or in a setting such as an "
+            "inference flag, which infer would not see. Prepare a plan with these params: qstate fits it too."
+        )
+
+
+def check_finite(model: PreparedModel, params: Partitioned, qstate: Any) -> None:
+    """NaN has a code like any number, so a run that diverged would convert to a model that looks sound."""
+    weights = {path: x for path, x in zip(model.avals, params.arrays) if model.tied.get(path, path) in model.weights}
+    for keys, x in jax.tree.leaves_with_path({"params": weights, "qstate": qstate}):
+        # On the host, since each shape would otherwise compile a program of its own.
+        values = checks.readable(x if getattr(x, "is_fully_addressable", True) else jnp.isfinite(x).all(), wait=True)
+        if values is not None and not np.isfinite(values).all():
+            raise ValueError(f"{path_of(keys)} holds NaN or infinity. If training diverged, convert an earlier step.")
+
+
+def check_qstate(model: PreparedModel, qstate: Any) -> None:
+    fix = "Pass what this plan's calibrate returned"
+    groups = qstate.values() if isinstance(qstate, Mapping) else [None]
+    if not all(isinstance(group, Mapping) and all(map(_is_entry, group.values())) for group in groups):
+        raise TypeError(f"qstate must be a dict of grids, got {sketch(qstate)}. {fix}.")
+    entries = {f"{kind}/{name}": entry for kind in qstate for name, entry in qstate[kind].items()}
+    planned = {f"weights/{path}": (weight.spec, weight.counts) for path, weight in model.weights.items()}
+    planned |= {f"activations/{name}": (a.spec, a.stack + a.counts) for name, a in model.activations.items()}
+    expected = {key: (str(spec.dtype), shape) for key, (spec, shape) in planned.items()}
+    _compare("qstate", {key: describe_entry(entry) for key, entry in entries.items()}, expected, fix)
+    if affine := [key for key, (spec, _) in planned.items() if spec.symmetric and is_affine(entries[key])]:
+        raise ValueError(
+            f"qstate does not fit this plan: at {affine[0]!r} it has a zero point, "
+            f"and the plan has symmetric=True. {fix}."
+        )
+
+
+def _is_entry(entry: Any) -> bool:
+    return isinstance(entry, Mapping) and "log_scale" in entry
+
+
+def check_qmodel(model: PreparedModel, qmodel: Any) -> None:
+    fix = "Pass what convert returned, from a plan with the same model and recipe"
+    if not (isinstance(qmodel, Mapping) and set(qmodel) == {"params", "activations"}):
+        raise TypeError(f"qmodel must be a dict of 'params' and 'activations', got {sketch(qmodel)}. {fix}.")
+
+    def describe(value: Any) -> Any:
+        if isinstance(value, QTensor):
+            return f"{value.dtype}{list(value.shape)} with {list(grid_of(value).counts)} scales"
+        return f"{value.dtype}{list(value.scale.shape)}" if isinstance(value, QParams) else np.shape(value)
+
+    expected: dict[str, Any] = {f"params/{path}": aval.shape for path, aval in model.avals.items()}
+    for path, weight in model.weights.items():
+        expected[f"params/{path}"] = f"{weight.spec.dtype}{list(weight.shape)} with {list(weight.counts)} scales"
+    for name, activation in model.activations.items():
+        expected[f"activations/{name}"] = f"{activation.spec.dtype}{list(activation.stack + activation.counts)}"
+    found = {f"{kind}/{name}": describe(value) for kind in qmodel for name, value in qmodel[kind].items()}
+    # A path that is never multiplied may be tied to a weight. A plan made from shapes alone cannot know which is.
+    for path in model.avals.keys() - model.uses.keys():
+        key = f"params/{path}"
+        if any(found.get(key) == expected[f"params/{w}"] for w in model.weights if model.avals[w] == model.avals[path]):
+            expected[key] = found[key]
+    _compare("qmodel", found, expected, fix)
+
+
+def sketch(value: Any) -> str:
+    return f"a dict with the keys {list(value)[:4]}" if isinstance(value, Mapping) else type(value).__name__
+
+
+def _compare(name: str, found: dict[str, Any], expected: Mapping[str, Any], fix: str) -> None:
+    for key in (*expected, *found):
+        if found.get(key) != expected.get(key):
+            has, needs = (shapes.get(key, "nothing") for shapes in (found, expected))
+            raise ValueError(f"{name} does not fit this plan: at {key!r} it has {has}, where {needs} belongs. {fix}.")
