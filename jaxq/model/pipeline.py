@@ -8,6 +8,7 @@ from jaxq.model.graph import Graph, Value
 from jaxq.model.moves import View
 from jaxq.model.origins import Origin, find_origins
 from jaxq.model.passes.assign import assign_quantizers
+from jaxq.model.passes.hand_back import hand_back
 from jaxq.model.passes.import_jaxpr import import_jaxpr
 from jaxq.model.passes.insert import QuantizedGraph, insert_conversions
 from jaxq.model.passes.recognise import recognise
@@ -51,6 +52,7 @@ def build(
     """After the example given to `prepare`, `state` is what that showed and `known` says which paths it quantized."""
     traced = trace(fn, params, call, frozenset(state_paths(params.structure)) if state is None else state)
     graph = import_jaxpr(traced.jaxpr)
+    hand_back(graph, traced.jaxpr)
     paths = dict(zip(graph.inputs, params.structure.paths()))
     recognise(graph, graph.inputs[len(paths) :])
     unfuse(graph, find_origins(graph, paths))

@@ -2,6 +2,7 @@
 
 import collections
 import hashlib
+import itertools
 import uuid
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxq.model.graph import Graph, Node, Value
+from jaxq.model.graph import Graph, Node, Passing, Value
 
 _CONTROL_FLOW = ("scan", "while", "cond", "checkpoint")
 _LARGEST_HASHED = 2**26  # values in one constant
@@ -31,20 +32,21 @@ def as_text(graph: Graph, names: Mapping[Value, str]) -> str:
         element, _, granularity = (value.quantized or str(value.dtype)).partition(" ")
         return f"{name(value)}: {element}{list(value.shape)} {granularity}".rstrip()
 
-    def lines(region: Graph, indent: str) -> Iterator[str]:
+    def lines(region: Graph, indent: str, results: list[Value]) -> Iterator[str]:
         for node in (node for node in region.nodes if node in needed):
             if node.op == "quantizer":
                 known[node.outputs[0]] = name(node.inputs[0])
                 continue
             inputs = ", ".join(map(name, node.inputs))
-            yield f"{indent}{', '.join(map(typed, node.outputs))} = {_label(node)}({inputs}){_remark(node)}"
+            outputs = ", ".join(map(typed, _picked(node.outputs, needed[node])))
+            yield f"{indent}{outputs} = {_label(node)}({inputs}){_remark(node)}"
             for inner in node.regions if node.op in _CONTROL_FLOW else ():
                 counter = [node.attributes["counter"]] if node.op == "scan" else []
                 yield f"{indent}  with ({', '.join(map(typed, counter + inner.inputs))}):"
-                yield from lines(inner, indent + "    ")
-        yield f"{indent}{'yield' if indent else 'return'} {', '.join(map(name, region.outputs))}"
+                yield from lines(inner, indent + "    ", _yielded(node, inner, needed[node]))
+        yield f"{indent}{'yield' if indent else 'return'} {', '.join(map(name, results))}"
 
-    body = list(lines(graph, ""))
+    body = list(lines(graph, "", graph.outputs))
     read = {value for node in needed for value in node.inputs} | set(graph.outputs)
     return "\n".join([*(typed(value) for value in names if value in read and value.aval is not None), *body])
 
@@ -59,16 +61,27 @@ def _remark(node: Node) -> str:
     return f"  # in float: {node.attributes['in_float'].skipped().reason}" if "in_float" in node.attributes else ""
 
 
-def _needed(graph: Graph) -> set[Node]:
-    nodes, values = set(), set(graph.outputs)
+def _picked(values: list[Value], wanted: list[bool]) -> list[Value]:
+    return list(itertools.compress(values, wanted))
+
+
+def _yielded(node: Node, region: Graph, wanted: list[bool]) -> list[Value]:
+    return region.outputs if node.op == "while" else _picked(region.outputs, wanted)
+
+
+def _needed(graph: Graph) -> dict[Node, list[bool]]:
+    """The nodes to show, and which of their results."""
+    nodes, values = {}, set(graph.outputs)
 
     def sweep(region: Graph) -> None:
         for node in reversed(region.nodes):
             if not node.outputs or not values.isdisjoint(node.outputs) or "in_float" in node.attributes:
-                nodes.add(node)
+                regions = node.regions if node.op in _CONTROL_FLOW else ()
+                carried = sum(passing is Passing.CARRIED for inner in regions[-1:] for _, passing in inner.bindings)
+                nodes[node] = [not regions or i < carried or value in values for i, value in enumerate(node.outputs)]
                 values.update(node.inputs)
-                for inner in node.regions if node.op in _CONTROL_FLOW else ():
-                    values.update(inner.outputs)
+                for inner in regions:
+                    values.update(_yielded(node, inner, nodes[node]))
                     sweep(inner)
 
     sweep(graph)

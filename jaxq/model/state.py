@@ -16,6 +16,10 @@ def _classes(node: Any, package: str) -> set[str]:
     return {kind.__name__ for kind in type(node).__mro__ if kind.__module__.partition(".")[0] == package}
 
 
+def is_equinox_state(node: Any) -> bool:
+    return "State" in _classes(node, "equinox")
+
+
 def state_paths(params: Structure, updated: Collection[str] = ()) -> set[str]:
     """What the framework calls state, and whatever else it does not call a parameter and `fn` has `updated`."""
     paths = params.paths()
@@ -23,7 +27,7 @@ def state_paths(params: Structure, updated: Collection[str] = ()) -> set[str]:
     undeclared: list[str] = []
 
     def is_holder(node: Any) -> bool:
-        return "Variable" in _classes(node, "flax") or "State" in _classes(node, "equinox")
+        return "Variable" in _classes(node, "flax") or is_equinox_state(node)
 
     for keys, node in jax.tree.leaves_with_path(params.skeleton(), is_leaf=is_holder):
         if is_holder(node) and "Param" not in (classes := _classes(node, "flax")):

@@ -8,6 +8,7 @@ import jax
 from jaxq.core.grad_carrier import carriers_are_leaves
 from jaxq.core.qtensor import QTensor
 from jaxq.core.real import live
+from jaxq.model.state import is_equinox_state
 from jaxq.model.trees import Partitioned, Structure, partition, path_of
 
 
@@ -38,7 +39,7 @@ def trace(fn: Callable[..., Any], params: Partitioned, call: Partitioned, state:
 
 
 def _arrays(trees: tuple[Any, Any]) -> dict[tuple[int, str], Any]:
-    keyed = jax.tree.leaves_with_path(trees)
+    keyed = jax.tree.leaves_with_path(trees, is_leaf=is_equinox_state)  # which refuses to be read once it was used
     return {(keys[0].idx, path_of(keys[1:])): leaf for keys, leaf in keyed if isinstance(leaf, jax.Array)}
 
 

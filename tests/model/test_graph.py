@@ -49,7 +49,7 @@ def test_any_other_reader_gets_a_dequantize_node():
 
 def test_a_site_whose_scales_cannot_reach_it_is_listed_as_float():
     def fn(w, x):
-        return x @ w.T, x @ w.reshape(6, 4)[:4], x[:, :3] @ w.reshape(3, 8)
+        return x @ w.T, x @ w.reshape(6, 4)[:4], x @ w.reshape(4, 6)
 
     w = normal(0, 6, 4)
     plan, qstate = calibrated(fn, w, X, recipe=jaxq.Recipe(INT4, None))

@@ -87,6 +87,26 @@ def test_state_that_is_not_returned_gets_a_warning_whose_advice_works(nnx, layer
     jaxq.prepare(lambda model, x: model(x), model, X)
 
 
+def test_a_module_that_went_through_nnx_transforms_comes_back_with_its_float_weights(nnx):
+    def fn(layers, x):
+        step = nnx.remat(lambda x, layer: layer(x))
+        return nnx.scan(step, in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)(x, layers), layers
+
+    layers = nnx.vmap(lambda key: nnx.Linear(8, 8, rngs=nnx.Rngs(key)))(jax.random.split(jax.random.key(0), 2))
+    assert "dequantize" not in jaxq.prepare(lambda *args: fn(*args)[0], layers, X).graph()
+    plan, qstate = calibrated(fn, layers, X, recipe=WEIGHT_ONLY)
+    np.testing.assert_array_equal(plan.apply(layers, qstate, X)[1].kernel[...], layers.kernel[...])
+
+
+def test_carries_that_swap_are_not_taken_as_handed_back():
+    def fn(w, a, b):
+        (a, b), stacked = jax.lax.scan(lambda pair, _: (pair[::-1], (pair[0], pair[0] @ w)), (a, b), length=2)
+        return a, b, stacked[0]
+
+    plan, qstate = calibrated(fn, W, X, -X, recipe=WEIGHT_ONLY)
+    jax.tree.map(np.testing.assert_array_equal, plan.apply(W, qstate, X, -X), (X, -X, np.stack([X, -X])))
+
+
 def test_an_argument_that_is_changed_in_place_gets_the_warning():
     def fn(w, x, cache):
         cache["last"] = x

@@ -15,18 +15,18 @@ PRODUCTS = ("dot_general", "conv_general_dilated", "ragged_dot_general", "scaled
 
 
 def import_jaxpr(closed: Any) -> Graph:
-    inputs = [Value(var.aval) for var in _opened(closed).invars]
+    inputs = [Value(var.aval) for var in opened(closed).invars]
     nodes: list[Node] = []
     return Graph(inputs, nodes, _inline(closed, inputs, nodes))
 
 
-def _opened(jaxpr: Any) -> Any:
+def opened(jaxpr: Any) -> Any:
     return getattr(jaxpr, "jaxpr", jaxpr)
 
 
 def _inline(closed: Any, inputs: Sequence[Value], nodes: list[Node]) -> list[Value]:
     """Append the jaxpr's equations to `nodes`, and return its outputs."""
-    jaxpr, call = _opened(closed), object()
+    jaxpr, call = opened(closed), object()
     constants = dict(zip(jaxpr.constvars, getattr(closed, "consts", ())))
     values = {var: Value(var.aval, constants.get(var)) for var in jaxpr.constvars}
     values.update(zip(jaxpr.invars, inputs, strict=True))
@@ -69,7 +69,7 @@ def _inner_jaxprs(eqn: JaxprEqn) -> Iterator[Any]:
 
 
 def _has_product(eqn: JaxprEqn) -> bool:
-    inner = (inner for jaxpr in _inner_jaxprs(eqn) for inner in _opened(jaxpr).eqns)
+    inner = (inner for jaxpr in _inner_jaxprs(eqn) for inner in opened(jaxpr).eqns)
     return eqn.primitive.name in PRODUCTS or any(map(_has_product, inner))
 
 
@@ -89,7 +89,7 @@ def _node(eqn: JaxprEqn, operands: list[Value]) -> Node:
 
 
 def _region(closed: Any, taken: Sequence[int], operands: list[Value], passed: dict[int, Passing]) -> Graph:
-    inputs = {i: Value(var.aval) for i, var in zip(taken, _opened(closed).invars) if i in passed}
+    inputs = {i: Value(var.aval) for i, var in zip(taken, opened(closed).invars) if i in passed}
     nodes: list[Node] = []
     outputs = _inline(closed, [inputs.get(i, operands[i]) for i in taken], nodes)
     return Graph(list(inputs.values()), nodes, outputs, [Binding(list(passed).index(i), passed[i]) for i in inputs])

@@ -52,13 +52,13 @@ def _samples(shape: Shape) -> tuple[np.ndarray, list[tuple[str, np.ndarray]]]:
 
 def function_of_one_value(run: list[Node], around: Surroundings) -> Matches:
     """An activation function or a softmax: whatever the primitives, they give its values."""
-    sources = [value for value in run[0].inputs if value in around.activations]
-    if not sources or not sources[0].is_float:
+    source = next((value for node in run for value in node.inputs if value in around.activations), None)
+    if source is None or not source.is_float:
         return
-    x, known = _samples(tuple(min(n, 2) for n in sources[0].shape))
-    for length, y in enumerate(evaluate(run, {sources[0]: x}), 1):
+    x, known = _samples(tuple(min(n, 2) for n in source.shape))
+    for length, y in enumerate(evaluate(run, {source: x}), 1):
         # Constants were rounded to the model's float type.
-        tolerance = 1e-5 if sources[0].dtype.itemsize >= 4 else 1e-2
+        tolerance = 1e-5 if source.dtype.itemsize >= 4 else 1e-2
         errors = [
             (np.max(abs(y - wanted) / (1 + abs(x)), initial=0), name) for name, wanted in known if y.shape == x.shape
         ]

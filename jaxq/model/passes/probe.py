@@ -59,7 +59,8 @@ def _result(node: Node, inputs: list[np.ndarray]) -> np.ndarray | None:
     if name == "broadcast_in_dim":
         lengths = dict(zip(params["broadcast_dimensions"], inputs[0].shape[1:]))
         return inputs[0].reshape(len(inputs[0]), *(lengths.get(axis, 1) for axis in range(rank)))
-    if node.op == "move" and node.attributes["moves"] == [()]:
+    is_cast = name == "convert_element_type" and node.outputs[0].is_float
+    if is_cast or (node.op == "move" and node.attributes["moves"] == [()]):
         return inputs[0]
     if name == "custom_jvp_call":  # as relu is
         (body,) = node.regions
