@@ -5,9 +5,9 @@ import platform
 
 import jax
 
-from benchmarks import decode, elementwise, one_token, overhead, peers, products, sweep
+from benchmarks import decode, elementwise, one_token, overhead, peers, plans, products, sweep
 
-TABLES = {m.__name__.split(".")[1]: m for m in (decode, one_token, products, sweep, elementwise, overhead)}
+TABLES = {m.__name__.split(".")[1]: m for m in (decode, one_token, products, sweep, elementwise, overhead, plans)}
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("tables", nargs="*", metavar="table", help=f"any of {', '.join(TABLES)}; all by default")

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxq.calibrate import histogram, ranges
 from jaxq.core import checks
-from jaxq.core.granularity import Axis, BlockSize, Granularity, Shape, as_granularity, grouped
+from jaxq.core.granularity import Axis, Blocks, BlockSize, Granularity, Shape, as_granularity, grouped
 from jaxq.core.jit import compiled
 from jaxq.core.qparams import QParams, from_grid
 from jaxq.core.qtype import QType, QTypeLike, as_qtype, qint8
@@ -120,9 +120,7 @@ def _update(state: ObserverState, x: Array, *, observer: Observer) -> ObserverSt
         )
     x, kept = ranges.counted(x)
     x = jnp.where(kept, x, 0)
-    flags, shared = grouped(kept, counts, blocks, False)
-    seen = flags.sum(shared, jnp.float32).reshape(state.seen.shape)
-    low, high = (bound.reshape(seen.shape) for bound in ranges.finite_range(x, counts, blocks))
+    low, high, seen = (part.reshape(state.seen.shape) for part in _range_and_count(x, kept, counts, blocks))
     if observer.method == "moving_average":
         # A plain mean at first, or the first batch would outweigh the next hundred. Zeros alone show no range.
         rate = jnp.maximum(seen / jnp.maximum(state.seen + seen, 1), np.float32(1 - observer.momentum))
@@ -134,6 +132,17 @@ def _update(state: ObserverState, x: Array, *, observer: Observer) -> ObserverSt
     if bins is not None and x.size:
         bins = bins + histogram.tally(x, kept, counts, blocks).reshape(bins.shape)
     return ObserverState(state.seen + seen, low, high, bins)
+
+
+def _range_and_count(x: Array, kept: Array, counts: Shape, blocks: Blocks) -> tuple[Array, Array, Array]:
+    """As one reduction, which reads `x` once and compiles to one loop. A model has one of these at every site."""
+    (x, shared), (kept, _) = grouped(x, counts, blocks), grouped(kept.astype(jnp.uint32), counts, blocks)
+
+    def merge(a: tuple[Array, ...], b: tuple[Array, ...]) -> tuple[Array, ...]:
+        return lax.min(a[0], b[0]), lax.max(a[1], b[1]), a[2] + b[2]
+
+    low, high, count = lax.reduce((x, x, kept), (np.float32(0), np.float32(0), np.uint32(0)), merge, shared)
+    return low, high, count.astype(jnp.float32)
 
 
 @compiled

@@ -31,7 +31,7 @@ def compiled(fn: F) -> F:
     names = fn.__code__.co_varnames[fn.__code__.co_argcount :][: fn.__code__.co_kwonlyargcount]
     jitted = jax.jit(fn, static_argnames=names)
 
-    @functools.wraps(fn)
+    @functools.wraps(jitted)
     def call(*args: Any, **static: Any) -> Any:
         if not holds_tracer(args):
             result = jitted(*args, **static)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxq.core.grad_carrier import carriers_are_leaves
 from jaxq.core.grid import Grid
 from jaxq.core.qparams import QParams, fit
 from jaxq.core.qtensor import QTensor, assemble
@@ -29,10 +30,11 @@ def ste_surrogate(float_reference: Array, scaled: Array, grid: Grid) -> Array:
 
 
 def from_scaled(scaled: Array, float_reference: Array, grid: Grid) -> QTensor:
-    """The result of an op whose kernel gives `scaled`: the value in units of the output's scale."""
+    """The result of an op whose kernel gives `scaled`: the value in units of the output's scale. Call it `compiled`."""
     zero_point = grid.spread(scaled.shape).zero_point.astype(jnp.int32)
     codes = grid.element.encode(lax.stop_gradient(scaled), zero_point)
-    return assemble(codes, grid, ste_surrogate(float_reference, scaled, grid))
+    # `compiled` sets this unless all is concrete, and then tracing the surrogate would only take time.
+    return assemble(codes, grid, ste_surrogate(float_reference, scaled, grid) if carriers_are_leaves.value else None)
 
 
 def to_scaled(value: Array, grid: Grid) -> Array:

@@ -1,16 +1,19 @@
 """Exact sums from XLA's own int8 convolution, which is cuDNN's on a GPU. It builds no patches."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jaxq.core.granularity import Shape
 from jaxq.core.qtype import QType
 from jaxq.kernels.integer import MAX_DEPTH
-from jaxq.kernels.matrix import total
-from jaxq.kernels.sliding import Window, taps
+from jaxq.kernels.matrix import stacked_dot, total
+from jaxq.kernels.sliding import Window, padded, taps
 
 
 def _is_plain(kernel: Shape, window: Window) -> bool:
@@ -34,17 +37,32 @@ def suits_cudnn(kernel: Shape, window: Window, x_type: QType, kernel_type: QType
     return exact and _is_plain(kernel, window) and window.dilation == (1, 1) and kernel[-1] % 4 == 0
 
 
-def native_sums(
-    x: Array, x_zero_point: Array, kernel: Array, kernel_zero_point: Array, window: Window, as_float: bool = False
-) -> Array:
+def _sums(x: Array, kernel: ArrayLike, window: Window, padding: Any) -> Array:
+    options = window.strides, padding, None, window.dilation, ("NHWC", "HWIO", "NHWC")
+    return lax.conv_general_dilated(x, jnp.asarray(kernel), *options, preferred_element_type=jnp.int32)
+
+
+def cpu_sums(x: Array, x_zero_point: Array, kernel: Array, kernel_zero_point: Array, window: Window) -> Array:
     """For int8 codes `[n, h, w, channels]` and `[*window, channels, features]`, rounded once to float32.
 
-    `x_zero_point` may vary by image, and `kernel_zero_point` by feature. cuDNN needs `as_float`.
+    `x_zero_point` may vary by image, and `kernel_zero_point` by feature. The sums that they multiply are products with
+    ones, which are library calls: a reduction is slower, and takes three loops that each must be compiled.
     """
-    options = window.strides, window.padding, None, window.dilation, ("NHWC", "HWIO", "NHWC")
-    sums = lax.conv_general_dilated(x, kernel, *options, preferred_element_type=jnp.int32)
-    if as_float:  # without the barrier XLA would join the two casts, or fuse later steps and round them its own way
-        sums = lax.optimization_barrier(sums.astype(jnp.float32)).astype(jnp.int32)
+    x, depth = lax.optimization_barrier(padded(x, x_zero_point, window)), math.prod(kernel.shape[:-1])
+    sums = _sums(x, kernel, window, "VALID")
+    kernel_sums = stacked_dot(jnp.asarray(np.ones((2, depth), np.int8)), kernel.reshape(depth, -1), -2, jnp.int32)[0]
+    x_sums = lax.cond(
+        kernel_zero_point.any(),
+        lambda: _sums(x, np.ones((*kernel.shape[:-1], 1), np.int8), window, "VALID"),
+        lambda: jnp.zeros_like(x, jnp.int32, (*sums.shape[:-1], 1)),
+    )
+    return (sums - x_zero_point * kernel_sums - kernel_zero_point * (x_sums - depth * x_zero_point)).astype(jnp.float32)
+
+
+def cudnn_sums(x: Array, x_zero_point: Array, kernel: Array, kernel_zero_point: Array, window: Window) -> Array:
+    """The same with no padded copy of `x`, and through the float32 that cuDNN hands over."""
+    # Without the barrier XLA would join the two casts, or fuse later steps and round them its own way.
+    sums = lax.optimization_barrier(_sums(x, kernel, window, window.padding).astype(jnp.float32)).astype(jnp.int32)
     # The padding was code 0, not real zero, so the zero points count only for the taps inside the image.
     padding = (0, 0), *window.padding, (0, 0)
     inside = taps(jnp.pad(jnp.ones((1, *x.shape[1:3], 1), jnp.int32), padding), window)

@@ -16,7 +16,7 @@ class Window(NamedTuple):
     dilation: Shape
 
 
-def _padded(x: Array, fill: Array, window: Window) -> Array:
+def padded(x: Array, fill: Array, window: Window) -> Array:
     """`x` padded and dilated with `fill`, which broadcasts against it and is constant in space."""
     spatial = [(low, high, gap - 1) for (low, high), gap in zip(window.padding, window.input_dilation)]
     config = [(0, 0, 0), *spatial] + [(0, 0, 0)] * (x.ndim - len(spatial) - 1)
@@ -49,7 +49,7 @@ def _side_by_side(seen: list[Array]) -> Array:
 
 def patches(x: Array, fill: Array, window: Window) -> Array:
     """`[batch, *space, groups, channels]` as `[batch, *space, groups, *window, channels]`."""
-    x, whole_vectors = _padded(x, fill, window), x.shape[-1] % 16 == 0
+    x, whole_vectors = padded(x, fill, window), x.shape[-1] % 16 == 0
     # An axis at a time: XLA repeats the work that made `x` in every tap that reads it.
     for axis in range(len(window.size), 0, -1):
         seen = _taps(x, axis, window)
@@ -64,7 +64,7 @@ def depthwise_sum(x: Array, zero_point: Array, kernel: Array, window: Window) ->
     """
     # One array, which XLA computes before the loop and not again for every pixel.
     table = jnp.concatenate([kernel, kernel.sum(0, jnp.int32, keepdims=True)])
-    x, table = lax.optimization_barrier((_padded(x, zero_point, window), table))
+    x, table = lax.optimization_barrier((padded(x, zero_point, window), table))
     table = jnp.expand_dims(table, range(1, x.ndim))
     terms = (tap.astype(jnp.int32) * weights for tap, weights in zip(taps(x, window), table))
     return sum(terms, -zero_point * table[-1]).astype(jnp.float32)

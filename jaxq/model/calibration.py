@@ -12,10 +12,12 @@ from jaxq.calibrate.observers import ObserverState
 from jaxq.core import checks
 from jaxq.core.warn import warn
 from jaxq.model import qstate
+from jaxq.model.background import compiling
 from jaxq.model.evaluate import Scope, States, Tap, evaluate
 from jaxq.model.mistakes import listed
 from jaxq.model.prepared import PreparedModel
 from jaxq.model.progress import progress
+from jaxq.model.recipe import Spec
 from jaxq.model.sites import Activation, Site
 from jaxq.model.trees import Partitioned
 
@@ -25,10 +27,11 @@ def calibrate(
 ) -> dict[str, Any]:
     """`observe` is `observe_batch`, compiled for this model."""
     states = {name: _fresh(activation) for name, activation in model.activations.items()}
-    for call in batches if states else ():
-        states = jax.block_until_ready(observe(call, params, states))
-    _check_observed(model, states)
     arrays = dict(zip(model.avals, params.arrays))
+    with compiling(qstate.weight_entry, {weight: (arrays[path],) for path, weight in model.weights.items()}):
+        for call in batches if states else ():
+            states = jax.block_until_ready(observe(call, params, states))
+    _check_observed(model, states)
     _check_tied(model, arrays)
     weights = {
         path: jax.block_until_ready(qstate.weight_entry(arrays[path], weight=weight))
@@ -38,8 +41,13 @@ def calibrate(
     return {"weights": weights, "activations": activations}
 
 
+@functools.lru_cache(maxsize=64)
+def _state_shapes(spec: Spec) -> ObserverState:
+    return jax.eval_shape(qstate.observer_for(spec).init)
+
+
 def _fresh(activation: Activation) -> ObserverState:
-    like = jax.eval_shape(qstate.observer_for(activation.spec).init)
+    like = _state_shapes(activation.spec)
     return jax.tree.map(lambda leaf: np.zeros(activation.stack + activation.counts + leaf.shape, leaf.dtype), like)
 
 

@@ -10,6 +10,7 @@ from jaxq.core import checks
 from jaxq.core.grad_carrier import carriers_are_leaves
 from jaxq.core.qtensor import QTensor, stored_codes
 from jaxq.model import validation
+from jaxq.model.background import compiling
 from jaxq.model.evaluate import evaluate
 from jaxq.model.pipeline import Program
 from jaxq.model.prepared import PreparedModel
@@ -19,6 +20,11 @@ from jaxq.model.trees import Partitioned, partition
 
 def convert(model: PreparedModel, params: Partitioned, qstate: Any) -> dict[str, Any]:
     arrays = dict(zip(model.avals, params.arrays))
+    with compiling(converted_weight, {w: (arrays[path], qstate["weights"][path]) for path, w in model.weights.items()}):
+        activations = {
+            name: converted_activation(qstate["activations"][name], dtype=activation.spec.dtype)
+            for name, activation in model.activations.items()
+        }
     made: dict[Any, tuple[Any, QTensor]] = {}  # so that one array on one grid becomes one tensor
     for path in *model.weights, *model.tied:
         owner = model.tied.get(path, path)
@@ -27,10 +33,6 @@ def convert(model: PreparedModel, params: Partitioned, qstate: Any) -> dict[str,
         if key not in made or not _same_grid(made[key][0], entry):
             made[key] = entry, converted_weight(arrays[path], entry, weight=weight)
         arrays[path] = made[key][1]
-    activations = {
-        name: converted_activation(qstate["activations"][name], dtype=activation.spec.dtype)
-        for name, activation in model.activations.items()
-    }
     return {"params": arrays, "activations": activations}
 
 

@@ -11,6 +11,7 @@ from jaxq.core.rounding import rounding_barrier
 
 
 @jax.custom_jvp
+@jax.jit
 def exp(x: Array) -> Array:
     """The same bits however it is compiled: `jnp.exp` of a constant is not `jnp.exp` of an argument."""
     x = jnp.clip(x, -50, 50)

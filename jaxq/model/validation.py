@@ -46,9 +46,9 @@ def check_finite(model: PreparedModel, params: Partitioned, qstate: Any) -> None
     """NaN has a code like any number, so a run that diverged would convert to a model that looks sound."""
     weights = {path: x for path, x in zip(model.avals, params.arrays) if model.tied.get(path, path) in model.weights}
     for keys, x in jax.tree.leaves_with_path({"params": weights, "qstate": qstate}):
-        # On the host, since each shape would otherwise compile a program of its own.
-        values = checks.readable(x, wait=True)
-        if values is None and not checks.is_tracer(x):  # it is spread over several hosts
+        # Small arrays are read on the host, since each shape would compile a program of its own.
+        values = checks.readable(x, wait=True) if np.size(x) <= 2**22 else None
+        if values is None and not checks.is_tracer(x):
             values = checks.readable(jnp.where(jnp.isfinite(x).all(), 0, jnp.nan), wait=True)
         if values is not None and not np.isfinite(values).all():
             raise ValueError(f"{path_of(keys)} holds NaN or infinity. If training diverged, convert an earlier step.")

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -32,24 +33,22 @@ def convolve(x: Any, kernel: QTensor, window: Window, groups: int) -> Array:
     over_patches = functools.partial(_patch_conv, window=window, groups=groups)
     if not (groups == 1 and bytes_only and one_scale_per_sum and grid_of(x).counts[-1] == 1):
         return over_patches(x, kernel)
-    native = functools.partial(_native_conv, window=window)
-    on_cudnn = native_conv.suits_cudnn(kernel.shape, window, x.dtype, kernel.dtype)
-    return platform.choose(
-        x,
-        kernel,
-        cpu=native if native_conv.suits_cpu(kernel.shape, window) else over_patches,
-        cuda=functools.partial(native, as_float=True) if on_cudnn else over_patches,
-        accelerator=over_patches,
+    cpu, cuda = (
+        functools.partial(_native_conv, window=window, sums=sums) if suits else over_patches
+        for sums, suits in (
+            (native_conv.cpu_sums, native_conv.suits_cpu(kernel.shape, window)),
+            (native_conv.cudnn_sums, native_conv.suits_cudnn(kernel.shape, window, x.dtype, kernel.dtype)),
+        )
     )
+    return platform.choose(x, kernel, cpu=cpu, cuda=cuda, accelerator=over_patches)
 
 
-def _native_conv(x: QTensor, kernel: QTensor, window: Window, as_float: bool = False) -> Array:
+def _native_conv(x: QTensor, kernel: QTensor, window: Window, sums: Callable[..., Array]) -> Array:
     x_grid, kernel_grid = (grid_of(q).spread(q.shape) for q in (x, kernel))
-    total = native_conv.native_sums(
+    total = sums(
         *as_signed_bytes(codes_of(x), x_grid.zero_point, x.dtype),
         *as_signed_bytes(codes_of(kernel), kernel_grid.zero_point, kernel.dtype),
         window,
-        as_float,
     )
     return rounding_barrier(total * rounding_barrier(x_grid.scale * kernel_grid.scale))
 
