@@ -10,8 +10,6 @@ import jaxq
 from jaxq.model import gptq, progress
 from tests.model.helpers import INT4, calibrated, decibels, minmax, normal, rounded
 
-pytestmark = pytest.mark.slow
-
 WEIGHT_ONLY = jaxq.Recipe(INT4, None)
 
 

@@ -9,8 +9,6 @@ from jax import lax
 import jaxq
 from tests.model.helpers import INT4, calibrated, minmax, normal, shipped
 
-pytestmark = pytest.mark.slow
-
 WEIGHT_ONLY = jaxq.Recipe(INT4, None)
 X = normal(0, 3, 4)
 
