@@ -55,19 +55,6 @@ class IntegerElement:
         bits = jnp.minimum(jnp.maximum(bits, bits_of_code_zero + qmin), bits_of_code_zero + qmax)
         return (bits - bits_of_code_zero).astype(self.storage)
 
-    def encode_in_dot(self, x: Array, scale: Array, zero_point: Array) -> Array:
-        """`encode(divide(x, scale), zero_point)` for types that fill their storage, as XLA fuses it into a GPU's dot.
-
-        XLA fuses a chain in which each op reads the one before once, with eight operands in all, constants included.
-        So the grid is one array, and the casts do the clamping: they saturate, and make NaN zero. It needs JAX 0.12:
-        older XLA fuses no such chain into the dot, and on a CPU makes this division a multiplication.
-        """
-        grid = jnp.stack(jnp.broadcast_arrays(scale, zero_point.astype(jnp.float32)))
-        scale, zero_point = lax.optimization_barrier(grid)
-        scaled = lax.reduce_precision(x, 8, 23) / scale  # or a division that made `x` would join this one
-        codes = (jnp.round(scaled).astype(jnp.int32).astype(jnp.float32) + zero_point).astype(self.storage)
-        return lax.optimization_barrier(codes)  # the next op would bring more operands
-
     def decode(self, codes: Array, zero_point: Array) -> Array:
         """`float32(codes - zero_point)`, with no wrap."""
         if self.dtype.bits < 32:

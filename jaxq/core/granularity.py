@@ -27,13 +27,9 @@ class Granularity(NamedTuple):
 
     @classmethod
     def of_sizes(cls, sizes: Mapping[int, int]) -> "Granularity":
+        """`sizes` says, for each axis along which scales vary, how many neighbours share one."""
         pairs = sorted(sizes.items())
         return cls(tuple(axis for axis, size in pairs if size == 1), tuple(pair for pair in pairs if pair[1] > 1))
-
-    @property
-    def sizes(self) -> dict[int, int]:
-        """For each axis along which scales vary, how many neighbours share one."""
-        return dict.fromkeys(self.axes, 1) | dict(self.blocks)
 
     def layout(self, shape: Shape) -> tuple[Shape, Blocks]:
         """The shape of the scales for data of `shape`, and the blocks with axes counted from the end."""

@@ -129,9 +129,8 @@ def as_qparams(scale: Any, zero_point: Any, dtype: Any, named: Granularity, pref
                 "Leave those arguments out, or pass a bare scale."
             )
         return scale
-    return make_qparams(
-        scale, 0 if zero_point is None else zero_point, qint8 if dtype is None else dtype, named, prefix
-    )
+    dtype = qint8 if dtype is None else dtype
+    return make_qparams(scale, 0 if zero_point is None else zero_point, dtype, named, prefix)
 
 
 def from_grid(grid: Grid) -> QParams:

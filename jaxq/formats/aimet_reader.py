@@ -1,7 +1,6 @@
 """Reading AIMET `.encodings` files."""
 
 import json
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 
 from jaxq.core import checks
 from jaxq.core.qtype import QType
+from jaxq.core.warn import warn
 from jaxq.formats import layouts
 from jaxq.formats.aimet_encoding import INTEGER_TYPES, Encoding
 from jaxq.formats.atomic import FilePath, as_path
@@ -48,11 +48,8 @@ def load(path: FilePath) -> dict[str, Encoding]:
         except RecursionError:
             raise ValueError("it is nested too deeply to be an encodings file.") from None
     if edited:
-        warnings.warn(
-            f"{path}: the min and max of {brief.repr(edited)} disagree with their scale and offset, which jaxq "
-            "uses. Make them agree.",
-            stacklevel=2,
-        )
+        names = brief.repr(edited)
+        warn(f"{path}: the min and max of {names} disagree with their scale and offset, which jaxq uses. Mend them.")
     return encodings
 
 
@@ -181,9 +178,9 @@ def _range_disagrees(channels: list[dict[str, Any]]) -> bool:
     """Whether `min` or `max` is off by more than AIMET's symmetric modes and rounded digits explain."""
     for entry in channels:
         if "min" in entry and "max" in entry and str(entry.get("dtype")).lower() != "float":
-            scale, offset, steps = entry["scale"], entry["offset"], 2 ** entry["bitwidth"] - 1
-            for found, code in (entry["min"], offset), (entry["max"], offset + steps):
-                slack = scale * (1.5 + steps / 100)
+            scale, offset, span = entry["scale"], entry["offset"], 2 ** entry["bitwidth"] - 1
+            for found, code in (entry["min"], offset), (entry["max"], offset + span):
+                slack = scale * (1.5 + span / 100)
                 if type(found) not in (int, float) or not code * scale - slack <= found <= code * scale + slack:
                     return True
     return False

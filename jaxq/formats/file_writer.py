@@ -9,7 +9,6 @@ import jax
 import numpy as np
 
 from jaxq.core import checks
-from jaxq.core.element import element_of
 from jaxq.core.grid import LEAF_NAMES, Grid
 from jaxq.core.qparams import QParams
 from jaxq.core.qtensor import QTensor, codes_of, grid_of, packing_of
@@ -75,10 +74,8 @@ class Writer:
 
     def _qtensor(self, q: QTensor, keys: Keys) -> Node:
         grid, packing, codes = grid_of(q), packing_of(q), on_host(codes_of(q))
-        if codes.dtype != element_of(q.dtype).storage:
-            raise TypeError(
-                f"codes of {q.dtype} are {element_of(q.dtype).storage}, got {codes.dtype}. Do not cast them."
-            )
+        if codes.dtype != grid.element.storage:
+            raise TypeError(f"codes of {q.dtype} are {grid.element.storage}, got {codes.dtype}. Do not cast them.")
         checks.check_codes(codes, q.dtype, "int_repr")
         stored = to_stream(codes, q.dtype.bits)
         node = {"kind": "qtensor", "shape": q.shape, "codes": self._tensor(stored, (*keys, "int_repr"))}

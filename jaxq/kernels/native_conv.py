@@ -1,6 +1,7 @@
 """Exact sums from XLA's own int8 convolution, which is cuDNN's on a GPU. It builds no patches."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,6 +15,12 @@ from jaxq.core.qtype import QType
 from jaxq.kernels.integer import MAX_DEPTH
 from jaxq.kernels.matrix import stacked_dot, total
 from jaxq.kernels.sliding import Window, padded, taps
+
+
+def by_platform(kernel: Shape, window: Window, x_type: QType, kernel_type: QType) -> dict[str, Callable[..., Array]]:
+    """The sums for each platform on which XLA's convolution is exact, and faster than a dot over patches."""
+    cpu = {"cpu": cpu_sums} if suits_cpu(kernel, window) else {}
+    return cpu | ({"cuda": cudnn_sums} if suits_cudnn(kernel, window, x_type, kernel_type) else {})
 
 
 def _is_plain(kernel: Shape, window: Window) -> bool:

@@ -67,7 +67,7 @@ def product(x: Matrix | Array, w: Matrix) -> Array:
         "cuda": lambda x, w: rounding_barrier(weight_only_accelerator.cuda_product(x, w)),
         "accelerator": lambda x, w: rounding_barrier(weight_only_accelerator.dot_product(x, w)),
     }
-    # Nothing can be fused into a Pallas kernel, so its result needs no settling, which would be one more pass.
+    # Nothing fuses into a Pallas kernel, so its result needs no rounding barrier, which would be one more pass.
     return choose(x, w, **in_xla | pallas.kernels_for(x, w))
 
 

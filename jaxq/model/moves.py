@@ -95,7 +95,7 @@ def stored_layout(view: View, shape: Shape, granularity: Granularity) -> tuple[S
     That is the parameter's own shape, unless only the result of its first reshape can hold the scales.
     """
     for position, move in reversed(list(enumerate(view.moves))):
-        sizes = granularity.sizes
+        sizes = _group_sizes(granularity)
         if move.kind == "scan":
             sizes = {0: 1} | {axis + 1: size for axis, size in sizes.items()}
         elif move.kind == "transpose":
@@ -103,8 +103,13 @@ def stored_layout(view: View, shape: Shape, granularity: Granularity) -> tuple[S
         elif move.kind != "reshape":  # a layer picked from a stack has scales of its own
             sizes |= {axis: 1 for axis, n in enumerate(move.after) if n == 1}
         elif (earlier := reshaped_granularity(move.after, *granularity.layout(move.after), move.before)) is not None:
-            sizes = {axis: size for axis, size in earlier.sizes.items() if size < move.before[axis]}
+            sizes = {axis: size for axis, size in _group_sizes(earlier).items() if size < move.before[axis]}
         else:
             return None if position else (shape, granularity)
         shape, granularity = move.before, Granularity.of_sizes(sizes)
     return shape, granularity
+
+
+def _group_sizes(granularity: Granularity) -> dict[int, int]:
+    """The reverse of `Granularity.of_sizes`."""
+    return dict.fromkeys(granularity.axes, 1) | dict(granularity.blocks)

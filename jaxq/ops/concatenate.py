@@ -74,6 +74,5 @@ def _concatenate(parts: tuple[Any, ...], out: QParams | None, *, axis: int) -> Q
         shapes = [(*common[:axis], length, *common[axis + 1 :]) for length in lengths]
         return jnp.concatenate([sharded_like(x, parts[0]) for x in map(jnp.broadcast_to, leaves, shapes)], axis)
 
-    return assemble(
-        jnp.concatenate([codes_of(part) for part in parts], axis), jax.tree.map(join, *grids), float_reference
-    )
+    codes = jnp.concatenate([codes_of(part) for part in parts], axis)
+    return assemble(codes, jax.tree.map(join, *grids), float_reference)

@@ -33,14 +33,9 @@ def convolve(x: Any, kernel: QTensor, window: Window, groups: int) -> Array:
     over_patches = functools.partial(_patch_conv, window=window, groups=groups)
     if not (groups == 1 and bytes_only and one_scale_per_sum and grid_of(x).counts[-1] == 1):
         return over_patches(x, kernel)
-    cpu, cuda = (
-        functools.partial(_native_conv, window=window, sums=sums) if suits else over_patches
-        for sums, suits in (
-            (native_conv.cpu_sums, native_conv.suits_cpu(kernel.shape, window)),
-            (native_conv.cudnn_sums, native_conv.suits_cudnn(kernel.shape, window, x.dtype, kernel.dtype)),
-        )
-    )
-    return platform.choose(x, kernel, cpu=cpu, cuda=cuda, accelerator=over_patches)
+    suitable = native_conv.by_platform(kernel.shape, window, x.dtype, kernel.dtype)
+    native = {name: functools.partial(_native_conv, window=window, sums=sums) for name, sums in suitable.items()}
+    return platform.choose(x, kernel, **{"cpu": over_patches, "accelerator": over_patches} | native)
 
 
 def _native_conv(x: QTensor, kernel: QTensor, window: Window, sums: Callable[..., Array]) -> Array:

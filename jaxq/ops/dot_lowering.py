@@ -9,9 +9,10 @@ from jax import Array, lax
 from jaxq.core.element import element_of
 from jaxq.core.granularity import Shape, block_sizes
 from jaxq.core.qtensor import QTensor, codes_of, grid_of, packing_of, stored_codes
-from jaxq.core.rounding import fusable_rounding_barrier, rounding_barrier
+from jaxq.core.rounding import rounding_barrier
 from jaxq.kernels import platform
 from jaxq.kernels.matrix import Matrix
+from jaxq.kernels.requantize import scaled_sums
 from jaxq.ops.expansion import expand
 
 Dimensions: TypeAlias = tuple[tuple[Shape, Shape], tuple[Shape, Shape]]  # contracted, then batch, as in lax
@@ -68,11 +69,6 @@ def _as_matrix(q: QTensor, batch: Shape, free: Shape, contracted: Shape) -> tupl
 def expanded(x: Any) -> Any:
     """A blockwise expansion as the per-channel integers that it stands for; anything else as it is."""
     return expand(x) if isinstance(x, QTensor) and grid_of(x).multiplier is not None else x
-
-
-def scaled_sums(total: Array, scale: Array) -> Array:
-    """Sums of codes as real values, which no allowed scale can overflow. A GPU's dot can take this step in."""
-    return fusable_rounding_barrier(total * (lax.optimization_barrier(scale) if 1 in scale.shape[-2:] else scale))
 
 
 def contract(a: Any, b: Any, dimensions: Dimensions) -> Array:

@@ -12,11 +12,10 @@ from jaxq.core.arguments import as_operand, output_qparams
 from jaxq.core.grad_carrier import lazy_straight_through
 from jaxq.core.qparams import QParams, fit
 from jaxq.core.qtensor import QTensor, assemble, codes_of, grad_carrier_of
-from jaxq.core.qtype import qint8, quint8
 from jaxq.core.real import real
 from jaxq.core.rounding import rounding_barrier, widen
 from jaxq.core.ste import from_real
-from jaxq.kernels import platform
+from jaxq.kernels.requantize import output_codes
 
 Activation: TypeAlias = Callable[[Array], Array]
 
@@ -27,7 +26,7 @@ class Epilogue(NamedTuple):
     out: QParams | None
 
     def __call__(self, total: Array, channel_axis: int | None = None) -> Any:
-        """`total` is settled. A vector `bias` runs along `channel_axis`, if given, or broadcasts as in NumPy."""
+        """`total` is behind a rounding barrier. A vector `bias` runs along `channel_axis`, if given, or broadcasts."""
         if self.bias is not None:
             bias = real(self.bias)
             found = bias.shape
@@ -42,21 +41,11 @@ class Epilogue(NamedTuple):
             total += jnp.expand_dims(lax.optimization_barrier(bias), range(total.ndim - bias.ndim))
         if self.activation is not None:
             total = widen(self.activation(total))
-        if self.out is not None:
-            return _requantized(total, self.out)
-        return total if self.activation is None else rounding_barrier(total)
-
-
-def _requantized(value: Array, out: QParams) -> QTensor:
-    grid = fit(out, value.shape)
-    q = from_real(rounding_barrier(value), grid)
-    if grid.dtype not in (qint8, quint8) or jax.__version_info__ < (0, 12):
-        return q
-
-    spread = grid.spread(value.shape)
-    parts = lax.stop_gradient((codes_of(q), value, spread.step, spread.zero_point.astype(jnp.int32)))
-    kept, in_dot = lambda codes, *_: codes, lambda _, *parts: grid.element.encode_in_dot(*parts)
-    return assemble(platform.choose(*parts, cpu=kept, cuda=in_dot, accelerator=kept), grid, grad_carrier_of(q))
+        if self.out is None:
+            return total if self.activation is None else rounding_barrier(total)
+        grid = fit(self.out, total.shape)
+        q = from_real(rounding_barrier(total), grid)
+        return assemble(output_codes(codes_of(q), total, grid), grid, grad_carrier_of(q))
 
 
 def as_factor_operand(value: Any, name: str) -> Any:

@@ -129,13 +129,7 @@ def _max_pool(q: QTensor, *, window: Window) -> QTensor:
 
 
 def _average(
-    q: QTensor,
-    out: QParams | None,
-    axes: Shape,
-    terms: int,
-    add_up: Callable[[Array], Array],
-    count: Any,
-    drop: Shape = (),
+    q: QTensor, out: QParams | None, axes: Shape, terms: int, add_up: Callable[..., Array], count: Any, drop: Shape = ()
 ) -> QTensor:
     """`add_up(q) / count`, a sum of at most `terms` values along `axes`, without the axes in `drop`."""
     float_reference = divide(add_up(real(q)), count).squeeze(drop)

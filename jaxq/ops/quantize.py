@@ -82,21 +82,13 @@ def dequantize(q: QTensor, dtype: DTypeLike = jnp.float32) -> Array:
     >>> jaxq.dequantize(jaxq.QTensor(jnp.array([5, 1], jnp.uint8), 0.5, 3)).tolist()
     [1.0, -1.0]
     """
-    try:
-        is_float = jnp.issubdtype(jnp.dtype(dtype), jnp.floating)
-    except TypeError:
-        is_float = False
-    if not is_float:
+    if isinstance(dtype, QType) or checks.torch_fix(dtype) or not jnp.issubdtype(dtype, jnp.floating):
         raise TypeError(f"dtype must be a float type such as jnp.float32, got {dtype!r}. For codes use int_repr.")
     return _dequantize(as_qtensor(q), dtype=jnp.dtype(dtype))
 
 
 def requantize(
-    q: QTensor,
-    out_scale: Scale,
-    out_zero_point: ArrayLike | None = None,
-    *,
-    out_dtype: QTypeLike | None = None,
+    q: QTensor, out_scale: Scale, out_zero_point: ArrayLike | None = None, *, out_dtype: QTypeLike | None = None
 ) -> QTensor:
     """The values of `q` on another grid.
 

@@ -99,21 +99,15 @@ def reshaped_granularity(shape: Shape, counts: Shape, blocks: Blocks, new_shape:
 def _reshape(q: QTensor, *, shape: Shape) -> QTensor:
     grid = grid_of(q)
     if not q.size:  # no value is left to describe, so one scale will do
-        ones = (1,) * len(shape)
-        grid = grid.map(
-            lambda leaf: leaf.ravel()[0].reshape(ones) if leaf.size else jnp.ones(ones, leaf.dtype), blocks=()
-        )
-        return moved(q, lambda x: x.reshape(shape), grid)
+        grid = grid.map(lambda leaf: jnp.full((1,) * len(shape), leaf.ravel()[0] if leaf.size else 1, leaf.dtype))
+        return moved(q, lambda x: x.reshape(shape), grid._replace(blocks=()))
     if (granularity := reshaped_granularity(q.shape, grid.counts, grid.blocks, shape)) is None:
         raise ValueError(
             f"Cannot reshape a QTensor of shape {q.shape} ({grid.describe()}) to {shape}: values that share a "
             "scale would no longer lie together. Requantize it per tensor, or reshape before quantizing."
         )
-    (new_counts, blocks), counts, runs = (
-        granularity.layout(shape),
-        list(grid.counts),
-        list(_matching_axes(q.shape, shape)),
-    )
+    new_counts, blocks = granularity.layout(shape)
+    counts, runs = list(grid.counts), list(_matching_axes(q.shape, shape))
     for olds, _ in runs:  # within a run, only the last axis that varies keeps its blocks
         last = max((axis for axis in olds if counts[axis] != 1), default=olds[0])
         grid, counts[olds[0] : last] = grid.spread(q.shape, tuple(range(olds[0], last))), q.shape[olds[0] : last]

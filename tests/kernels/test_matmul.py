@@ -44,6 +44,12 @@ def test_sums_neither_saturate_nor_wrap(implementation):
     assert long == np.float32(2.16e9)
 
 
+@pytest.mark.parametrize("depth", [2**15, 33_026, 2**16 - 1])  # 33,026 of the largest products pass 2**31
+def test_the_largest_products_do_not_wrap_at_any_depth(implementation, depth):
+    q = jaxq.QTensor(np.full(depth, 255, np.uint8), 1.0)
+    assert q @ q == np.float32(255 * 255 * depth)
+
+
 @pytest.mark.parametrize(
     "a_grid, b_grid",
     [

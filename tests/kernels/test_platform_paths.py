@@ -7,9 +7,10 @@ import pytest
 
 import jaxq
 from jaxq import qint2, qint4, qint8, quint4, quint8
-from jaxq.core.element import element_of
+from jaxq.core.grid import Grid
 from jaxq.core.packing import Packing
 from jaxq.kernels import native_conv
+from jaxq.kernels.requantize import encode_in_dot
 from jaxq.kernels.sliding import Window
 from jaxq.ops.packing import repack
 from tests import oracle
@@ -63,7 +64,7 @@ def test_the_rounding_inside_a_dot_keeps_ties_and_special_values(dtype, zero_poi
     scale = np.float32(0.3)
     ties = (np.arange(-300, 300, dtype=np.float32) + np.float32(0.5)) * scale
     x = np.concatenate([ties, np.nextafter(ties, 0), np.float32([np.nan, np.inf, -np.inf, 3e38, -1e10, -0.0])])
-    found = jax.jit(element_of(dtype).encode_in_dot)(x, scale, np.int32(zero_point))
+    found = jax.jit(encode_in_dot)(x, Grid(scale, np.int32(zero_point), dtype))
     np.testing.assert_array_equal(found, oracle.quantize(x, scale, zero_point, dtype))
 
 
