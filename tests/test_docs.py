@@ -20,6 +20,8 @@ def test_python_blocks_run(page, tmp_path, monkeypatch):
     module = types.ModuleType("page")
     monkeypatch.setitem(sys.modules, "page", module)  # dataclasses look their module up
     text = page.read_text("utf-8")
+    if "import nnx" in text:
+        pytest.importorskip("flax.nnx", exc_type=ImportError)  # it can lag behind the newest JAX
     blocks = list(BLOCK.finditer(text))
     assert len(blocks) == text.count("```python")
     for block in blocks:
