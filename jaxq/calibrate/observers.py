@@ -142,7 +142,7 @@ def _range_and_count(x: Array, kept: Array, counts: Shape, blocks: Blocks) -> tu
         return lax.min(a[0], b[0]), lax.max(a[1], b[1]), a[2] + b[2]
 
     low, high, count = lax.reduce((x, x, kept), (np.float32(0), np.float32(0), np.uint32(0)), merge, shared)
-    return low, high, count.astype(jnp.float32)
+    return jnp.minimum(low, 0), jnp.maximum(high, 0), count.astype(jnp.float32)  # XLA may skip the starting values
 
 
 @compiled

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxq.core.grad_carrier import carriers_are_leaves
 from jaxq.core.grid import Grid
 from jaxq.core.qparams import QParams, fit
 from jaxq.core.qtensor import QTensor, assemble
@@ -30,11 +29,10 @@ def ste_surrogate(float_reference: Array, scaled: Array, grid: Grid) -> Array:
 
 
 def from_scaled(scaled: Array, float_reference: Array, grid: Grid) -> QTensor:
-    """The result of an op whose kernel gives `scaled`: the value in units of the output's scale. Call it `compiled`."""
+    """The result of an op whose kernel gives `scaled`: the value in units of the output's scale."""
     zero_point = grid.spread(scaled.shape).zero_point.astype(jnp.int32)
     codes = grid.element.encode(lax.stop_gradient(scaled), zero_point)
-    # `compiled` sets this unless all is concrete, and then tracing the surrogate would only take time.
-    return assemble(codes, grid, ste_surrogate(float_reference, scaled, grid) if carriers_are_leaves.value else None)
+    return assemble(codes, grid, ste_surrogate(float_reference, scaled, grid))
 
 
 def to_scaled(value: Array, grid: Grid) -> Array:
