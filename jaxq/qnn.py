@@ -1,7 +1,8 @@
-"""Qualcomm QNN's six encodings, in which `real = (code + offset) * scale`."""
+"""Qualcomm QNN's encodings, in which `real = (code + offset) * scale`."""
 
 from jaxq.formats.qnn import (
     AxisScaleOffset,
+    Block,
     BlockwiseExpansion,
     BwAxisScaleOffset,
     BwScaleOffset,
@@ -9,12 +10,12 @@ from jaxq.formats.qnn import (
     ScaleOffset,
     Undefined,
     from_dict,
-    from_encoding,
-    to_encoding,
 )
+from jaxq.formats.qnn_tensors import from_encoding, to_encoding
 
 __all__ = [
     "AxisScaleOffset",
+    "Block",
     "BlockwiseExpansion",
     "BwAxisScaleOffset",
     "BwScaleOffset",

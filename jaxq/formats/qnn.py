@@ -1,46 +1,49 @@
-"""Qualcomm QNN's six encodings. QNN means `real = (code + offset) * scale`: an offset is minus the zero point."""
+"""Qualcomm QNN's encodings. QNN means `real = (code + offset) * scale`: an offset is minus the zero point."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from jax.typing import ArrayLike
 
-from jaxq.core import checks
-from jaxq.core.element import element_of
-from jaxq.core.granularity import Shape, block_sizes
-from jaxq.core.grid import Grid
-from jaxq.core.packing import bit_field
+from jaxq.core.granularity import Shape, block_count
 from jaxq.core.qparams import QParams
-from jaxq.core.qtensor import QTensor, grid_of
 from jaxq.core.qtype import QType, QTypeLike, as_qtype
-from jaxq.core.scales import TwoLevelScales
+from jaxq.core.warn import warn
 from jaxq.formats import layouts
 from jaxq.formats.fields import as_integers, as_scales, brief, naming
 
 _PREFIX = "QNN_QUANTIZATION_ENCODING_"
 _STORAGE_PREFIX = "QNN_BLOCKWISE_EXPANSION_BITWIDTH_SCALE_STORAGE_"
+_STORAGE_ENUM = {"0": "8", "1": "16"}
 
 
 @dataclasses.dataclass(frozen=True)
 class Encoding:
-    """What the six encodings share. They hold Python numbers and tuples, so they compare and hash by value."""
+    """What the encodings share. They hold Python numbers and tuples, so they compare and hash by value."""
 
     _name: ClassVar[str]
 
-    def qparams(self, shape: Shape, dtype: QTypeLike) -> QParams:
+    def qparams(self, shape: Shape, dtype: QTypeLike, *, per_tap: bool | None = None) -> QParams:
         """The grid for a tensor of `shape`, to quantize floats with.
 
         `dtype` is the tensor's type, such as `jnp.uint8`: no encoding says whether codes are signed.
+
+        `per_tap` is for the blockwise expansion of a kernel above 1x1. True reads each channel's multipliers in
+        ExecuTorch's (block, height, width) order. False has the taps share them, as `to_encoding` does. None is
+        False, with a warning if both fit.
 
         >>> jaxq.qnn.BwScaleOffset(4, 0.5, -3).qparams((2, 2), jnp.uint8)
         QParams(scale=0.5, zero_point=3, dtype=quint4)
         """
         with naming(type(self).__name__):
-            return self._qparams(layouts.as_shape(shape), self._code_type(as_qtype(dtype)))
+            if per_tap not in (None, False, True):
+                raise TypeError(f"per_tap must be True, False or None, got {brief.repr(per_tap)}.")
+            shape, dtype = layouts.as_shape(shape), self._code_type(as_qtype(dtype))
+            if isinstance(self, BlockwiseExpansion):
+                return self._expansion(shape, dtype, per_tap)
+            return self._qparams(shape, dtype)
 
     def to_dict(self) -> dict[str, dict[str, Any]]:
         """The fields under QNN's name for the encoding, ready for JSON. `from_dict` reads it.
@@ -153,20 +156,24 @@ class BwScaleOffset(_BitWidth):
 
 @dataclasses.dataclass(frozen=True)
 class BwAxisScaleOffset(_BitWidth):
-    """A scale and an offset for each index along `axis`, for codes in the low `bitwidth` bits of each element."""
+    """A scale and an offset for each index along `axis`, for codes in the low `bitwidth` bits of each element.
+
+    `offsets=None`, QNN's null pointer, is stored as zeros.
+    """
 
     _name = "BW_AXIS_SCALE_OFFSET"
     axis: int
     num_elements: int
     scales: tuple[float, ...]
-    offsets: tuple[int, ...]
+    offsets: tuple[int, ...] | None = None
 
     def __post_init__(self) -> None:
         self._set_integer("bitwidth", 1, 32)
         self._set_integer("axis")
         self._set_integer("num_elements", low=0)
         self._set("scales", as_scales(self.scales, "scales"), self.num_elements)
-        self._set("offsets", as_integers(self.offsets, "offsets"), self.num_elements)
+        offsets = [0] * self.num_elements if self.offsets is None else self.offsets
+        self._set("offsets", as_integers(offsets, "offsets"), self.num_elements)
 
     def _qparams(self, shape: Shape, dtype: QType) -> QParams:
         scale, zero_point = np.array(self.scales, np.float32), _zero_points(self.offsets, dtype)
@@ -174,11 +181,42 @@ class BwAxisScaleOffset(_BitWidth):
 
 
 @dataclasses.dataclass(frozen=True)
+class Block(Encoding):
+    """A `ScaleOffset` for each block, in row-major order. `block_size` has a size for every axis.
+
+    The last block on an axis may be short. The codes' width is that of the tensor's type.
+    """
+
+    _name = "BLOCK"
+    block_size: tuple[int, ...]
+    scale_offset: tuple[ScaleOffset, ...]
+
+    def __post_init__(self) -> None:
+        sizes = as_integers(self.block_size, "block_size", low=1)
+        if sizes.ndim != 1:
+            raise ValueError(f"block_size must list a size for every axis, got {brief.repr(self.block_size)}.")
+        self._set("block_size", sizes, sizes.size)
+        self._set_pairs("scale_offset")
+
+    def _qparams(self, shape: Shape, dtype: QType) -> QParams:
+        counts = tuple(map(block_count, shape, self.block_size))
+        if len(shape) != len(self.block_size) or math.prod(counts) != len(self.scale_offset):
+            raise ValueError(
+                f"{len(self.scale_offset)} scales for blocks of {self.block_size} do not fit shape {shape}. "
+                "It needs a size for every axis, and a scale for every block."
+            )
+        blocks = {axis: size for axis, size in enumerate(self.block_size) if counts[axis] > 1}
+        leaves = (leaf.reshape(counts) for leaf in _vectors(self.scale_offset, dtype))
+        return layouts.to_qparams(dtype, *leaves, block_size=blocks)
+
+
+@dataclasses.dataclass(frozen=True)
 class BlockwiseExpansion(Encoding):
     """A float scale per output channel, along `axis`, times an integer for each block of input channels.
 
     `block_scale_storage_type` is 8 or 16, and says which of `blocks_scale8` and `blocks_scale16` holds those
-    integers, channel by channel. The codes have the bits that make 8 or 16 with `block_scale_bitwidth`.
+    integers, channel by channel. QNN's enum for it, 0 or 1, is taken too. The codes have the bits that make 8 or 16
+    with `block_scale_bitwidth`.
     """
 
     _name = "BLOCKWISE_EXPANSION"
@@ -196,10 +234,12 @@ class BlockwiseExpansion(Encoding):
         self._set_integer("num_blocks_per_axis", low=1)
         self._set_integer("block_scale_bitwidth", 1, 14)
         storage = str(self.block_scale_storage_type).removeprefix(_STORAGE_PREFIX)
+        storage = _STORAGE_ENUM.get(storage, storage)
         given = [str(bits) for bits in (8, 16) if getattr(self, f"blocks_scale{bits}") is not None]
         if given != [storage]:
             raise ValueError(
-                f"block_scale_storage_type must be 8, with only blocks_scale8, or 16, with only blocks_scale16. "
+                "block_scale_storage_type must be 8 or 0, with only blocks_scale8, or 16 or 1, with only "
+                "blocks_scale16. "
                 f"Got {brief.repr(self.block_scale_storage_type)} with {[f'blocks_scale{bits}' for bits in given]}."
             )
         object.__setattr__(self, "block_scale_storage_type", int(storage))
@@ -218,22 +258,42 @@ class BlockwiseExpansion(Encoding):
             )
         return container if bits == container.bits else QType(bits)
 
-    def _qparams(self, shape: Shape, dtype: QType) -> QParams:
+    def _expansion(self, shape: Shape, dtype: QType, per_tap: bool | None) -> QParams:
         scale, zero_point = _channels(self.axis, self.scale_offsets, shape, dtype)
         axis = self.axis % len(shape)
         inputs, count = layouts.input_axis(axis, len(shape)), self.num_blocks_per_axis
+        spatial = {i: n for i, n in enumerate(shape) if i not in (axis, inputs)}
+        taps = math.prod(spatial.values())
+        fits_taps = taps > 1 and count % taps == 0 and shape[inputs] % (count // taps) == 0
+        if per_tap and taps > 1:
+            if not fits_taps:
+                raise ValueError(
+                    f"num_blocks_per_axis is {count}, which is not {taps} taps times a number of blocks that divides "
+                    f"the {shape[inputs]} input channels of shape {shape}. Check the shape, or pass per_tap=False."
+                )
+            count //= taps
+        else:
+            spatial = {}
         if shape[inputs] % count or not shape[inputs]:
+            fix = "For ExecuTorch's order pass per_tap=True" if fits_taps else "Check the shape and the axis"
             raise ValueError(
                 f"num_blocks_per_axis is {count}, which does not divide the {shape[inputs]} input channels on "
-                f"axis {inputs} of shape {shape}. Check the shape and the axis."
+                f"axis {inputs} of shape {shape}. {fix}."
+            )
+        if fits_taps and per_tap is None:
+            warn(
+                f"BlockwiseExpansion: {count} multipliers per channel are read as {count} blocks that the {taps} taps "
+                f"of shape {shape} share, but ExecuTorch writes one per block and tap. Pass per_tap=True if they "
+                "are ExecuTorch's, and per_tap=False if they are from to_encoding."
             )
         flat = np.array(self.blocks_scale8 or self.blocks_scale16 or (), f"uint{self.block_scale_storage_type}")
-        multiplier = layouts.along(flat.reshape(shape[axis], count), (axis, inputs), len(shape))
+        rows = flat.reshape(shape[axis], count, *spatial.values())
+        multiplier = layouts.along(rows, (axis, inputs, *spatial), len(shape))
         blocks, bits = {inputs: shape[inputs] // count}, self.block_scale_bitwidth
         return layouts.to_qparams(dtype, scale, zero_point, multiplier, block_size=blocks, multiplier_bits=bits)
 
 
-_KINDS = (Undefined, ScaleOffset, AxisScaleOffset, BwScaleOffset, BwAxisScaleOffset, BlockwiseExpansion)
+KINDS = (Undefined, ScaleOffset, AxisScaleOffset, BwScaleOffset, BwAxisScaleOffset, Block, BlockwiseExpansion)
 
 
 def _as_plain(value: Any) -> Any:
@@ -247,9 +307,12 @@ def _zero_points(offsets: Any, dtype: QType) -> np.ndarray:
         return np.asarray(-as_integers(offsets, "offset", -dtype.qmax, -dtype.qmin))
 
 
+def _vectors(pairs: tuple[ScaleOffset, ...], dtype: QType) -> tuple[np.ndarray, np.ndarray]:
+    return np.array([pair.scale for pair in pairs], np.float32), _zero_points([pair.offset for pair in pairs], dtype)
+
+
 def _channels(axis: int, pairs: tuple[ScaleOffset, ...], shape: Shape, dtype: QType) -> tuple[np.ndarray, np.ndarray]:
-    scale = np.array([pair.scale for pair in pairs], np.float32)
-    return layouts.per_channel(scale, _zero_points([pair.offset for pair in pairs], dtype), axis, shape)
+    return layouts.per_channel(*_vectors(pairs, dtype), axis, shape)
 
 
 def from_dict(data: Mapping[str, Any]) -> Encoding:
@@ -261,9 +324,9 @@ def from_dict(data: Mapping[str, Any]) -> Encoding:
     if not isinstance(data, Mapping) or len(data) != 1:
         raise ValueError(f"data must map one encoding's name to its fields, as to_dict does, got {brief.repr(data)}.")
     ((name, fields),) = data.items()
-    kind = next((kind for kind in _KINDS if name in (kind._name, _PREFIX + kind._name)), None)
+    kind = next((kind for kind in KINDS if name in (kind._name, _PREFIX + kind._name)), None)
     if kind is None:
-        known = ", ".join(_PREFIX + kind._name for kind in _KINDS)
+        known = ", ".join(_PREFIX + kind._name for kind in KINDS)
         raise ValueError(f"{brief.repr(name)} is not an encoding that jaxq knows. Use one of {known}.")
     with naming(name):
         try:
@@ -272,81 +335,3 @@ def from_dict(data: Mapping[str, Any]) -> Encoding:
             names = [field.name for field in dataclasses.fields(kind)]
             found = list(fields) if isinstance(fields, Mapping) else fields
             raise ValueError(f"the fields are {names}, got {brief.repr(found)}.") from None
-
-
-def from_encoding(int_repr: ArrayLike, encoding: Encoding) -> QTensor | Array:
-    """The tensor that QNN means by these codes, one per element. `Undefined` gives the array back.
-
-    The array's type says whether codes are signed. Bit-width encodings ignore its upper bits.
-
-    >>> codes = np.array([0x0D, 0x05], np.int8)
-    >>> jaxq.dequantize(jaxq.qnn.from_encoding(codes, jaxq.qnn.BwScaleOffset(4, 0.5, 0))).tolist()
-    [-1.5, 2.5]
-    """
-    if not isinstance(encoding, _KINDS):
-        raise TypeError(f"encoding must be one of jaxq.qnn's, got {type(encoding).__name__}. For a dict use from_dict.")
-    codes = checks.as_array(int_repr, "int_repr", range_checked=True)
-    if isinstance(encoding, Undefined):
-        return codes
-    if isinstance(int_repr, list | tuple):
-        raise TypeError("int_repr must be an array, whose type gives the sign. Write np.array(codes, np.int8).")
-    qparams = encoding.qparams(codes.shape, as_qtype(codes.dtype, "int_repr's type, which gives the sign,"))
-    bits, spare = qparams.dtype.bits, jnp.iinfo(codes.dtype).bits - qparams.dtype.bits
-    values = checks.readable(codes, wait=True) if isinstance(encoding, BlockwiseExpansion) else None
-    if values is not None and values.size and not -(2 ** (bits - 1)) <= values.min() <= values.max() < 2**bits:
-        raise ValueError(
-            f"int_repr must hold {bits}-bit codes, one per element, got {values.min()} to {values.max()}. "
-            "Pass the weights unpacked and before their expansion."
-        )
-    return QTensor(bit_field(codes, 0, bits, qparams.dtype.signed) if spare else codes, qparams)
-
-
-def to_encoding(q: QTensor | ArrayLike) -> Encoding:
-    """The simplest encoding under which `q.int_repr` means the values of `q`. A plain array gives `Undefined`.
-
-    >>> jaxq.qnn.to_encoding(jaxq.quantize(jnp.ones(2), 0.5, 3, jaxq.quint8))
-    ScaleOffset(scale=0.5, offset=-3)
-    """
-    if not isinstance(q, QTensor):
-        checks.as_array(q, "q", range_checked=True)
-        return Undefined()
-    grid = grid_of(q)
-    with naming(f"No QNN encoding fits {q.dtype}{list(q.shape)}, {grid.describe()}"):
-        scale, offset = layouts.on_host(grid.scale), -layouts.on_host(grid.zero_point).astype(np.int64)
-        if grid.multiplier is not None:
-            return _expansion(grid, q.shape)
-        axes, bits = layouts.varying_axes(scale, offset), q.dtype.bits
-        if any(block_sizes(grid.blocks, q.ndim)[axis] > 1 for axis in axes):
-            raise ValueError(
-                "its blocks have float scales. Use quantize_blockwise_expansion, or one scale per channel."
-            )
-        if len(axes) > 1:
-            raise ValueError("its scales vary along more than one axis. Requantize it per channel or per tensor.")
-        whole = bits == 8 * element_of(q.dtype).storage.itemsize
-        if not axes:
-            pair = scale.item(), offset.item()
-            return ScaleOffset(*pair) if whole else BwScaleOffset(bits, *pair)
-        count = q.shape[axes[0]]
-        scales, offsets = (tuple(layouts.across(leaf, axes, (count,)).tolist()) for leaf in (scale, offset))
-        if whole:
-            return AxisScaleOffset(axes[0], count, tuple(map(ScaleOffset, scales, offsets)))
-        return BwAxisScaleOffset(bits, axes[0], count, scales, offsets)
-
-
-def _expansion(grid: Grid, shape: Shape) -> BlockwiseExpansion:
-    scale, zero_point, multiplier = map(layouts.on_host, grid.leaves)
-    dtype, bits = grid.dtype, grid.multiplier_bits
-    TwoLevelScales(bits).check(dtype, multiplier, zero_point)
-    if dtype.bits + bits not in (8, 16):
-        raise ValueError(
-            f"QNN expands to exactly 8 or 16 bits, not {dtype.bits + bits}. "
-            f"Use multiplier_bits={(8 if dtype.bits + bits < 8 else 16) - dtype.bits}, or jaxq.expand(q)."
-        )
-    axis, inputs = layouts.weight_axes(multiplier, scale, block_sizes(grid.blocks, len(shape)))
-    size, count = block_sizes(grid.blocks, len(shape))[inputs], multiplier.shape[inputs]
-    if count > 1 and shape[inputs] % size:
-        raise ValueError(f"its last block is short. Use a block size that divides {shape[inputs]}, or jaxq.expand(q).")
-    pairs = tuple(ScaleOffset(value, 0) for value in layouts.across(scale, (axis,), (shape[axis],)).tolist())
-    flat = tuple(layouts.across(multiplier, (axis, inputs), (shape[axis], count)).ravel().tolist())
-    storage = 8 * multiplier.itemsize
-    return BlockwiseExpansion(axis, pairs, count, bits, storage, *((flat, None) if storage == 8 else (None, flat)))

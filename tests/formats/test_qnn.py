@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import pickle
 
 import jax
 import jax.numpy as jnp
@@ -129,13 +130,89 @@ def test_an_expansion_of_one_channel_keeps_its_axis(shape, axis, blocks):
     assert qnn.to_encoding(qnn.from_encoding(np.ones(shape, np.int8), encoding)) == encoding
 
 
+def test_null_offsets_are_zeros():
+    fields = {"bitwidth": 4, "axis": 0, "num_elements": 2, "scales": [0.5, 2]}
+    for encoding in qnn.BwAxisScaleOffset(**fields, offsets=None), qnn.from_dict({"BW_AXIS_SCALE_OFFSET": fields}):
+        assert encoding == qnn.BwAxisScaleOffset(**fields, offsets=(0, 0))
+        np.testing.assert_array_equal(jaxq.dequantize(qnn.from_encoding(CODES, encoding)), CODES * [[0.5], [2]])
+
+
+def test_the_storage_type_may_be_qnns_enum():
+    assert dataclasses.replace(EXAMPLE, block_scale_storage_type=0) == EXAMPLE
+    wide = qnn.BlockwiseExpansion(0, PAIRS, 1, 12, 1, blocks_scale16=(4096, 1))
+    assert wide.block_scale_storage_type == 16
+    np.testing.assert_array_equal(jaxq.dequantize(qnn.from_encoding(CODES, wide)), CODES * [[256], [1 / 32]])
+
+
+@pytest.mark.parametrize(
+    ("shape", "sizes"),
+    [((2, 4), (1, 2)), ((5, 3), (2, 1)), ((4, 5), (2, 3)), ((2, 3), (1, 1)), ((3, 3, 4, 2), (3, 3, 2, 1))],
+)
+@pytest.mark.parametrize("dtype", [np.int8, np.uint16])
+def test_blocks_with_float_scales(shape, sizes, dtype):
+    rng, counts = np.random.default_rng(0), np.ceil(np.divide(shape, sizes)).astype(int)
+    pairs = [(rng.uniform(0.01, 2), -rng.integers(9)) for _ in range(counts.prod())]
+    codes, encoding = rng.integers(99, size=shape).astype(dtype), qnn.Block(sizes, pairs)
+    wanted = np.zeros(shape, np.float32)
+    for index in np.ndindex(shape):
+        pair = encoding.scale_offset[np.ravel_multi_index(np.floor_divide(index, sizes), counts)]
+        wanted[index] = (int(codes[index]) + pair.offset) * pair.scale
+    q = qnn.from_encoding(codes, encoding)
+    np.testing.assert_array_equal(jaxq.dequantize(q), wanted)
+    assert qnn.from_dict(json.loads(json.dumps(qnn.to_encoding(q).to_dict()))) == encoding
+
+
+def test_blocks_take_their_width_from_the_tensor():
+    q = jaxq.QTensor(CODES, [[1, 2], [3, 4]], 0, jaxq.qint4, axis=0, block_size={1: 2})
+    encoding = qnn.to_encoding(jaxq.pack(q))
+    assert encoding == qnn.Block((1, 2), [(1, 0), (2, 0), (3, 0), (4, 0)])
+    assert qnn.from_encoding(CODES, encoding).dtype == jaxq.qint8
+    assert jaxq.QTensor(CODES, encoding.qparams(q.shape, jaxq.qint4)).dtype == jaxq.qint4
+
+
+@pytest.mark.parametrize(("taps", "inputs"), [((2, 2), 16), ((3, 3), 4), ((1, 3), 6)])
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (2, 3, 1, 0)], ids=["OIHW", "HWIO"])
+def test_executorchs_multiplier_for_each_tap(taps, inputs, order):
+    rng = np.random.default_rng(0)
+    codes, multipliers = rng.integers(-7, 8, (2, inputs, *taps), np.int8), rng.integers(1, 17, (2, 2, *taps))
+    wanted = codes * np.repeat(multipliers, inputs // 2, 1) * np.reshape([0.0625, 0.03125], (2, 1, 1, 1))
+    encoding = qnn.BlockwiseExpansion(order.index(0), PAIRS, multipliers[0].size, 4, 0, multipliers.ravel())
+    codes, wanted = codes.transpose(order), wanted.transpose(order)
+    ambiguous = inputs % multipliers[0].size == 0
+    with (pytest.warns if ambiguous else pytest.raises)(
+        jaxq.QuantizationWarning if ambiguous else ValueError, match="per_tap=True"
+    ):
+        qnn.from_encoding(codes, encoding)
+    q = qnn.from_encoding(codes, encoding, per_tap=True)
+    np.testing.assert_array_equal([jaxq.dequantize(q), jaxq.dequantize(jaxq.expand(q))], [wanted] * 2)
+    if ambiguous:
+        shared = qnn.from_encoding(codes, encoding, per_tap=False)
+        np.testing.assert_array_equal(jaxq.dequantize(shared), float_reference(codes, encoding))
+    elif order[0]:
+        x = rng.integers(-9, 9, (1, *taps, inputs), np.int8)
+        found = jaxq.conv(jaxq.QTensor(x, 1.0), q, padding="VALID")
+        np.testing.assert_array_equal(found.ravel(), np.einsum("nhwi,hwio->o", x, wanted))
+
+
+def test_per_tap_is_checked():
+    assert jaxq.dequantize(qnn.from_encoding(CODES, EXAMPLE, per_tap=True)).tolist() == VALUES  # a matrix has one tap
+    with pytest.raises(ValueError, match=r"not 9 taps.*per_tap=False"):
+        EXAMPLE.qparams((2, 4, 3, 3), jnp.int8, per_tap=True)
+    assert EXAMPLE.qparams((2, 4, 3, 3), jnp.int8, per_tap=False).scale.shape == (2, 2, 1, 1)
+    with pytest.raises(TypeError, match="per_tap must be"):
+        EXAMPLE.qparams((2, 4), jnp.int8, per_tap="no")
+
+
+def test_pickles_find_the_classes_where_they_were_released():
+    assert pickle.loads(b"cjaxq.formats.qnn\nBlockwiseExpansion\n.") is qnn.BlockwiseExpansion
+    assert pickle.loads(pickle.dumps(EXAMPLE)) == EXAMPLE
+
+
 def test_to_encoding_says_why_nothing_fits():
     def expanded(shape, **options):
         return jaxq.quantize_blockwise_expansion(np.ones(shape, np.float32), **options)
 
     for q, reason in [
-        (jaxq.QTensor(CODES, np.ones((2, 2)), axis=0, block_size={1: 2}), "blocks have float scales"),
-        (jaxq.QTensor(CODES, np.ones((2, 4)), axis=(0, 1)), "more than one axis"),
         (jaxq.QTensor([0], 1.0, -(2**31), jaxq.qint32), "offset must be a whole number"),
         (expanded((2, 4), axis=0, block_size=3), "last block is short"),
         (expanded((2, 4), axis=0, block_size=2, multiplier_bits=8), "multiplier_bits=12"),
@@ -155,6 +232,9 @@ def test_to_encoding_says_why_nothing_fits():
         (CODES, qnn.AxisScaleOffset(1, 2, PAIRS), "2 scales do not fit the 4 channels"),
         (CODES, qnn.AxisScaleOffset(2, 2, PAIRS), "axis 2 is out of range"),
         (CODES[:1], qnn.BwAxisScaleOffset(4, 0, 2, (1, 1), (0, 0)), "2 scales do not fit the 1"),
+        (CODES, qnn.Block((1, 2), PAIRS), r"2 scales for blocks of \(1, 2\) do not fit"),
+        (CODES, qnn.Block((1,), PAIRS), "a size for every axis"),
+        (CODES, qnn.Block((1, 4), [(1, 0), (1, 129)]), "minus the zero point"),
         (CODES, qnn.BwScaleOffset(9, 1, 0), "bitwidth 9 does not fit"),
         (CODES, qnn.BwScaleOffset(1, 1, 0), "bits=1"),
         (CODES[:, :3], EXAMPLE, "does not divide the 3 input channels"),
@@ -179,6 +259,8 @@ def test_an_encoding_is_checked_against_its_tensor(codes, encoding, message):
         ({"blocks_scale8": (256, 1, 1, 1), "block_scale_bitwidth": 8}, "from 1 to 255"),
         ({"blocks_scale8": (1, 1, 1)}, "a list of 4"),
         ({"block_scale_storage_type": 16}, "only blocks_scale16"),
+        ({"block_scale_storage_type": 1}, "only blocks_scale16"),
+        ({"block_scale_storage_type": 2}, "must be 8 or 0"),
         ({"block_scale_bitwidth": 15}, "from 1 to 14"),
         ({"scale_offsets": [(1, 0), (1, -8)]}, "must be 0, got -8"),
         ({"scale_offsets": [(0, 0), (1, 0)]}, "scale must lie between"),
@@ -192,13 +274,15 @@ def test_fields_are_checked_when_an_encoding_is_made(change, message):
 
 
 def test_bad_dicts():
-    with pytest.raises(ValueError, match="'BLOCK' is not an encoding") as error:
-        qnn.from_dict({"BLOCK": {}})
-    assert str(error.value).count("QNN_QUANTIZATION_ENCODING_") == 6
+    with pytest.raises(ValueError, match="'VECTOR' is not an encoding") as error:
+        qnn.from_dict({"VECTOR": {}})
+    assert str(error.value).count("QNN_QUANTIZATION_ENCODING_") == 7
     for data, message in [
         ({"SCALE_OFFSET": {"scale": 1}}, r"fields are \['scale', 'offset'\], got \['scale'\]"),
         ({"SCALE_OFFSET": {"scale": "1", "offset": 0}}, "scale must hold numbers"),
         ({"AXIS_SCALE_OFFSET": {"axis": 0, "num_scale_offsets": 3, "scale_offset": PAIRS}}, "is 3, but"),
+        ({"BLOCK": {"block_size": 2, "scale_offset": PAIRS}}, "a size for every axis"),
+        ({"BLOCK": {"block_size": [0], "scale_offset": PAIRS}}, "block_size must be a whole number from 1"),
         ({"scale": 1, "offset": 0}, "one encoding's name"),
     ]:
         with pytest.raises(ValueError, match=message):
