@@ -8,15 +8,11 @@ import numpy as np
 from jaxq.core import checks
 from jaxq.core.granularity import Shape, block_count
 from jaxq.core.qparams import QParams, summarize
-from jaxq.core.qtype import QType, qint2, qint4, qint8, qint16, qint32, quint2, quint4, quint8, quint16
+from jaxq.core.qtype import QType
 from jaxq.core.scales import TwoLevelScales
+from jaxq.core.warn import warn
 from jaxq.formats import layouts
-from jaxq.formats.fields import naming
-
-# ONNX's types, which are all that version 2 has.
-INTEGER_TYPES = {
-    str(t).removeprefix("q"): t for t in (qint2, quint2, qint4, quint4, qint8, quint8, qint16, quint16, qint32)
-}
+from jaxq.formats.fields import brief, naming
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -40,6 +36,13 @@ class Encoding:
     _block_size: int | None = None
     _multiplier: np.ndarray | None = None  # LPBQ: per block, while _scale is per channel
     _multiplier_bits: int = 0
+    # What the values do not show, and AIMET checks against its quantizers.
+    _one_channel: bool = False  # a single scale that is per channel
+    _symmetric: bool | None = None  # None where it is just signed codes with the zero point 0
+    # Where the entry came from.
+    _version: str = dataclasses.field(default="", compare=False)  # the one whose form it has
+    _nested: bool = dataclasses.field(default=False, compare=False)  # under its module, as aimet-torch has it
+    _order_unknown: bool = dataclasses.field(default=False, compare=False)  # flat blocks may be in either order
 
     def __post_init__(self) -> None:
         if not isinstance(self.dtype, QType):
@@ -63,16 +66,23 @@ class Encoding:
         """Whether the tensor stays in float, and so has no `qparams`."""
         return not isinstance(self.dtype, QType)
 
-    def qparams(self, shape: Shape, axis: int | None = None) -> QParams:
+    def qparams(self, shape: Shape, axis: int | None = None, *, order: str | None = None) -> QParams:
         """The grid for a tensor of `shape`.
 
         `axis` is the output-channel axis. Files before version 2 do not have it. With later files it moves
         the grid to your layout, such as from PyTorch's OIHW to Flax's HWIO. Blocks run along the input
         channels, the axis next to it. A per-tensor encoding ignores it.
+
+        `order` is that of version 1.0.0's flat list of blocks, which the file does not give. "channel", the
+        default, has each channel's blocks together. "block" has each block's channels together: AIMET writes that
+        for a transposed convolution, and aimet-torch's `sim.onnx.export` for a Linear that became a MatMul.
+        Other encodings ignore it.
         """
         with naming(f"Encoding {self.name!r}"):
             if not isinstance(self.dtype, QType):
                 raise ValueError(f"the tensor stays in {self.dtype}, so it has no QParams. Check is_float first.")
+            if order not in (None, "channel", "block"):
+                raise ValueError(f"order must be 'channel', 'block' or None, got {brief.repr(order)}.")
             shape = layouts.as_shape(shape)
             if self._block_size is None and self._scale.size == 1:
                 return layouts.to_qparams(self.dtype, self._scale.reshape(()), self._zero_point.reshape(()))
@@ -86,11 +96,11 @@ class Encoding:
             if self._block_size is None:
                 axis = (self._axis or 0) if axis is None else axis
                 return layouts.to_qparams(self.dtype, *layouts.per_channel(self._scale, self._zero_point, axis, shape))
-            leaves, block_axis = self._per_block(shape, axis, self._block_size)
+            leaves, block_axis = self._per_block(shape, axis, self._block_size, order)
             blocks = {block_axis: self._block_size}
             return layouts.to_qparams(self.dtype, *leaves, block_size=blocks, multiplier_bits=self._multiplier_bits)
 
-    def _per_block(self, shape: Shape, axis: int | None, size: int) -> tuple[list[np.ndarray], int]:
+    def _per_block(self, shape: Shape, axis: int | None, size: int, order: str | None) -> tuple[list[np.ndarray], int]:
         """The leaves, of the data's rank, and the axis of their blocks."""
         found, own_axis = self._leaves[-1].shape, self._axis
         if own_axis is not None:
@@ -107,7 +117,15 @@ class Encoding:
                     )
                 return self._leaves, own_axis
         axis = axis or 0
-        inputs = layouts.input_axis(axis, len(shape))
+        if axis == 1 and len(shape) > 2 and (own_axis is None or (own_axis, len(found)) == (0, len(shape))):  # IOHW
+            if own_axis is None and order is None and shape[0] > size:
+                raise ValueError(
+                    f"blocks need the output channels first or last, got axis 1 of {len(shape)}. "
+                    "For a transposed convolution's IOHW kernel, pass order='block'."
+                )
+            inputs = 0
+        else:
+            inputs = layouts.input_axis(axis, len(shape))
         counts = [shape[axis], block_count(shape[inputs], size)]
         rows = self._by_channel()
         if rows[-1].size != counts[0] * counts[1] or (rows[-1].ndim == 2 and len(rows[-1]) != counts[0]):
@@ -115,6 +133,14 @@ class Encoding:
                 f"its scales of shape {found} do not fit the {counts[0]} channels of {counts[1]} blocks that "
                 f"shape {shape} has on axes {axis} and {inputs}. Check the shape and the axis."
             )
+        if self._order_unknown and order is None and len(shape) == 2 and min(counts) > 1:
+            warn(
+                f"Encoding {self.name!r} is from aimet-torch, whose version 1.0.0 does not say in which order it "
+                "lists blocks. Pass order='block' if sim.onnx.export wrote it and the layer became a MatMul, and "
+                "order='channel' otherwise. Or export version 2.0.0, which holds the layout."
+            )
+        if own_axis is None and order == "block":
+            rows = [leaf.reshape(-1, counts[0]).T for leaf in rows]
         return [layouts.along(leaf.reshape(counts[0], -1), (axis, inputs), len(shape)) for leaf in rows], inputs
 
     @property
@@ -135,12 +161,14 @@ class Encoding:
         return [leaf.reshape(-1, leaf.shape[-1]) for leaf in rows]
 
     def __eq__(self, other: Any) -> bool:
-        return type(other) is Encoding and all(map(np.array_equal, vars(self).values(), vars(other).values()))
+        names = [field.name for field in dataclasses.fields(self) if field.compare]
+        return type(other) is Encoding and all(np.array_equal(getattr(self, n), getattr(other, n)) for n in names)
 
     def __repr__(self) -> str:
         if self.is_float:
             return f"Encoding({self.name!r}, {self.dtype})"
         kind = "per tensor" if self._scale.size == 1 else f"{self._scale.size} channels"
+        kind = "1 channel" if self._one_channel else kind
         kind = kind if self._block_size is None else f"blocks of {self._block_size}"
         kind += "" if self._axis is None else f" on axis {self._axis}"
         kind += f", {self._multiplier_bits}-bit multipliers" if self._multiplier_bits else ""

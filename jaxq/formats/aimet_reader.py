@@ -1,6 +1,7 @@
 """Reading AIMET `.encodings` files."""
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,19 +11,20 @@ from jaxq.core import checks
 from jaxq.core.qtype import QType
 from jaxq.core.warn import warn
 from jaxq.formats import layouts
-from jaxq.formats.aimet_encoding import INTEGER_TYPES, Encoding
+from jaxq.formats.aimet_encoding import Encoding
 from jaxq.formats.atomic import FilePath, as_path
 from jaxq.formats.fields import as_floats, as_integers, as_scales, brief, field, naming, present
 
-VERSIONS = ("0.6.1", "1.0.0", "2.0.0", "2.1.0")
+VERSIONS = ("0.4.0", "0.5.0", "0.6.0", "0.6.1", "1.0.0", "2.0.0", "2.1.0")
 # LPBQ for 8 billion weights in blocks of 32, indented as AIMET writes it, takes about 5 GB.
 MAX_FILE_BYTES = 8 * 2**30
 _SECTIONS = {"activation_encodings": False, "param_encodings": True}
+_INTEGER_TYPE = re.compile(r"(u?)int([0-9]{1,2})", re.IGNORECASE)
 _HALF_STEP = "it lies on a half-step grid, and a jaxq zero point is a whole number. Export it without the shift."
 
 
 def load(path: FilePath) -> dict[str, Encoding]:
-    """The encodings of an AIMET file of version 0.6.1, 1.0.0, 2.0.0 or 2.1.0, by tensor name.
+    """The encodings of an AIMET file of a version from 0.4.0 to 2.1.0, by tensor name.
 
     `encodings[name].qparams(shape, axis)` gives a tensor's grid. An entry that jaxq cannot represent, such as
     float8, is a ValueError that names the tensor. So is a file above 8 GiB.
@@ -34,13 +36,9 @@ def load(path: FilePath) -> dict[str, Encoding]:
         if (size := path.stat().st_size) > MAX_FILE_BYTES:
             raise ValueError(f"its {size} bytes are above the limit of 8 GiB. Split it by tensor.")
         try:
-            for name, entry, is_param in _entries(_parse(file.read(size))):
+            for name, entry, origin in _entries(_parse(file.read(size))):
                 with naming(f"tensor {brief.repr(name)}"):
-                    if is_param is None:
-                        encoding = Encoding(name=name, **_version_2(entry))
-                    else:
-                        fields = _version_0(entry) if isinstance(entry, list) else _version_1(entry)
-                        encoding = Encoding(name=name, is_param=is_param, **fields)
+                    encoding = Encoding(name=name, **origin, **_fields(entry, origin["is_param"]))
                     if (first := encodings.setdefault(name, encoding)) is not encoding and first != encoding:
                         raise ValueError("it has two different entries. Remove one.")
                     if isinstance(entry, list) and _range_disagrees(entry):
@@ -69,8 +67,8 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return merged
 
 
-def _entries(document: Any) -> Iterator[tuple[str, Any, bool | None]]:
-    """Each tensor's name and entry, and whether it is a parameter. An entry's form tells its version."""
+def _entries(document: Any) -> Iterator[tuple[str, Any, dict[str, Any]]]:
+    """Each tensor's name and entry, and the fields that its place in the file gives."""
     foreign = ValueError(
         "it is JSON, but has no 'param_encodings', 'activation_encodings' or 'encodings'. "
         "Pass the .encodings file that AIMET exported."
@@ -83,16 +81,24 @@ def _entries(document: Any) -> Iterator[tuple[str, Any, bool | None]]:
     if not sections:  # AdaRound writes a bare map of parameters
         if not document or not all(isinstance(entry, list) for entry in document.values()):
             raise foreign
-        yield from ((name, entry, True) for name, entry in document.items())
+        yield from ((name, entry, {"is_param": True}) for name, entry in document.items())
+    # aimet-torch's two exporters list flat blocks in different orders, under the same producer.
+    producer = document.get("producer")
+    by_torch = type(producer) is dict and producer.get("package") == "aimet-torch"
     for key in sections:
         section = document[key]
         if key in _SECTIONS and isinstance(section, dict):
-            yield from ((name, entry, _SECTIONS[key]) for name, entry in _named(section))
+            for name, entry in _named(section):
+                yield name, entry, {"is_param": _SECTIONS[key], "_nested": name not in section}
         else:
             for i, entry in enumerate(field(document, key, list)):
                 with naming(f"entry {i} of {key!r}"):
                     name = field(entry, "name", str)
-                yield name, entry, _SECTIONS.get(key)
+                yield (
+                    name,
+                    entry,
+                    {"is_param": _SECTIONS.get(key), "_order_unknown": by_torch and key in _SECTIONS},
+                )
 
 
 def _named(section: dict[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -107,6 +113,15 @@ def _named(section: dict[str, Any]) -> Iterator[tuple[str, Any]]:
             yield name, entry if isinstance(entry, list) or (type(entry) is dict and "bw" in entry) else [entry]
 
 
+def _fields(entry: Any, is_param: bool | None) -> dict[str, Any]:
+    """An entry's form tells its version: `*_torch.encodings` says 1.0.0 over the entries of 0.6.1."""
+    if is_param is None:
+        return _version_2(entry) | {"_version": "2.0.0"}
+    if isinstance(entry, list):
+        return _version_0(entry) | {"_version": "0.6.1"}
+    return _version_1(entry) | {"_version": "1.0.0"}
+
+
 def _version_0(channels: list[Any]) -> dict[str, Any]:
     if not channels:
         raise ValueError("its list of encodings is empty. Remove it.")
@@ -117,17 +132,17 @@ def _version_0(channels: list[Any]) -> dict[str, Any]:
         return {"dtype": dtype}
     scale, offset = ([present(entry, key) for entry in channels] for key in ("scale", "offset"))
     shift = [entry.get("zero_point_shift") or 0 for entry in channels]
-    return _unsigned_grid(dtype, scale, offset, shift)
+    return _unsigned_grid(dtype, scale, offset, shift, _is_true(channels[0], "is_symmetric"))
 
 
 def _version_1(entry: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(dtype := _type(entry, "bw", "is_sym"), QType):
         return {"dtype": dtype}
     kind, shift = field(entry, "enc_type", str).upper(), entry.get("zero_point_shift") or 0
-    fields = _unsigned_grid(dtype, present(entry, "scale"), present(entry, "offset"), shift)
+    fields = _unsigned_grid(dtype, present(entry, "scale"), present(entry, "offset"), shift, _is_true(entry, "is_sym"))
     channels = fields["_scale"].size
     if kind == "PER_CHANNEL" or (kind == "PER_TENSOR" and channels == 1):
-        return fields
+        return fields | {"_one_channel": kind == "PER_CHANNEL" and channels == 1}
     if kind not in ("PER_BLOCK", "LPBQ"):
         raise ValueError(
             f"enc_type is {brief.repr(kind)} with {channels} scales. "
@@ -150,13 +165,17 @@ def _type(entry: Any, width_key: str, symmetry_key: str) -> QType | np.dtype:
         return np.dtype(f"float{bits}")
     if kind != "int":
         raise ValueError(f"jaxq has no type for dtype {brief.repr(kind)} with {bits} bits. Use int, or float16.")
-    symmetric = str(present(entry, symmetry_key)).lower()  # "True" in 0.6.1, true in 1.0.0
-    if symmetric not in ("true", "false"):
-        raise ValueError(f"{symmetry_key!r} must be true or false, got {brief.repr(entry[symmetry_key])}.")
-    return QType(bits, signed=symmetric == "true" or bits == 32)
+    return QType(bits, signed=_is_true(entry, symmetry_key) or bits == 32)
 
 
-def _unsigned_grid(dtype: QType, scale: Any, offset: Any, shift: Any) -> dict[str, Any]:
+def _is_true(entry: Any, key: str) -> bool:
+    flag = str(present(entry, key)).lower()  # "True" in 0.6.1, true in 1.0.0
+    if flag not in ("true", "false"):
+        raise ValueError(f"{key!r} must be true or false, got {brief.repr(entry[key])}.")
+    return flag == "true"
+
+
+def _unsigned_grid(dtype: QType, scale: Any, offset: Any, shift: Any, symmetric: bool) -> dict[str, Any]:
     """Before version 2, an offset is that of unsigned codes, even where the codes are signed."""
     if as_floats(shift, "zero_point_shift").any():
         raise ValueError(_HALF_STEP)
@@ -164,7 +183,7 @@ def _unsigned_grid(dtype: QType, scale: Any, offset: Any, shift: Any) -> dict[st
     scales = np.atleast_1d(as_scales(scale, "scale"))
     if scales.ndim != 1:
         raise ValueError(f"scale must be a flat list, got shape {scales.shape}.")
-    return {"dtype": dtype, "_scale": scales, "_zero_point": zero_point}
+    return {"dtype": dtype, "_scale": scales, "_zero_point": zero_point, "_symmetric": symmetric}
 
 
 def _whole_steps(values: Any, name: str, low: int, high: int) -> np.ndarray:
@@ -175,12 +194,14 @@ def _whole_steps(values: Any, name: str, low: int, high: int) -> np.ndarray:
 
 
 def _range_disagrees(channels: list[dict[str, Any]]) -> bool:
-    """Whether `min` or `max` is off by more than AIMET's symmetric modes and rounded digits explain."""
+    """Whether `min` or `max` is off by more than strict symmetry's one step and float32's rounding explain."""
     for entry in channels:
-        if "min" in entry and "max" in entry and str(entry.get("dtype")).lower() != "float":
+        if str(entry.get("dtype")).lower() != "float":
             scale, offset, span = entry["scale"], entry["offset"], 2 ** entry["bitwidth"] - 1
-            for found, code in (entry["min"], offset), (entry["max"], offset + span):
-                slack = scale * (1.5 + span / 100)
+            for found, code in (entry.get("min"), offset), (entry.get("max"), offset + span):
+                if found is None:
+                    continue
+                slack = scale * (1.5 + span / 2**22)
                 if type(found) not in (int, float) or not code * scale - slack <= found <= code * scale + slack:
                     return True
     return False
@@ -188,19 +209,26 @@ def _range_disagrees(channels: list[dict[str, Any]]) -> bool:
 
 def _version_2(entry: dict[str, Any]) -> dict[str, Any]:
     name = field(entry, "output_dtype", str)
-    if (dtype := INTEGER_TYPES.get(name.lower())) is None:
-        raise ValueError(f"jaxq has no type for {brief.repr(name)}. Use one of {', '.join(INTEGER_TYPES)}.")
+    if not (match := _INTEGER_TYPE.fullmatch(name)):
+        raise ValueError(f"jaxq has no type for {brief.repr(name)}. Use an integer type, such as int8 or uint4.")
+    bits, signed = int(match[2]), not match[1]
+    dtype = QType(bits, signed or bits == 32)
+    shift = 0 if signed else -dtype.qmin  # uint32 becomes int32, with the same real values
     scale, multiplier = _scales(entry)
     per_block = scale if multiplier is None else multiplier
     given = 0 if entry.get("y_zero_point") is None else entry["y_zero_point"]
-    zero_point = _whole_steps(given, "y_zero_point", dtype.qmin, dtype.qmax)
+    zero_point = _whole_steps(given, "y_zero_point", dtype.qmin + shift, dtype.qmax + shift) - shift
     if zero_point.size == 1 or (multiplier is not None and zero_point.size):  # LPBQ's must all be 0
         zero_point = np.full(scale.shape, max(zero_point.min(), zero_point.max(), key=abs))
     fields: dict[str, Any] = {"dtype": dtype, "_scale": scale, "_zero_point": zero_point}
+    # Plain, strict and unsigned symmetry, as aimet-onnx writes them.
+    fields["_symmetric"] = signed and any((zero_point == z).all() for z in (0, -1, dtype.qmin))
     if multiplier is None and entry.get("block_size") in (None, 0):  # ONNX writes 0 for no blocks
         if scale.ndim > 1 and scale.size > 1:
             raise ValueError(f"y_scale has shape {scale.shape} but there is no block_size. Add it, or flatten it.")
-        return fields | ({"_axis": field(entry, "axis", int)} if scale.size > 1 else {})
+        if scale.size == 1 and (not scale.ndim or entry.get("axis") is None):
+            return fields
+        return fields | {"_axis": field(entry, "axis", int), "_one_channel": scale.size == 1}
     if multiplier is not None and entry.get("axis") is None:  # optional, since the shapes show it
         axes = [i for i, (n, count) in enumerate(zip(scale.shape, multiplier.shape)) if n != count]
         entry = entry | ({"axis": axes[0]} if len(axes) == 1 else {})
@@ -226,7 +254,11 @@ def _scales(entry: dict[str, Any]) -> tuple[np.ndarray, np.ndarray | None]:
     if not isinstance(quantized := present(entry, "y_scale"), dict):
         return as_scales(quantized, "y_scale"), None
     kind, zero_point = quantized.get("input_dtype") or "int32", quantized.get("x_zero_point") or 0
-    if str(kind) not in INTEGER_TYPES or quantized.get("block_size") or as_floats(zero_point, "x_zero_point").any():
+    if (
+        not _INTEGER_TYPE.fullmatch(str(kind))
+        or quantized.get("block_size")
+        or as_floats(zero_point, "x_zero_point").any()
+    ):
         raise ValueError(
             "of quantized scales jaxq has only LPBQ's: integers, times a float per channel, with no "
             f"x_zero_point or block_size. Got {brief.repr(quantized | {'x': ..., 'x_scale': ...})}."

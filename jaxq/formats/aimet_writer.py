@@ -1,21 +1,24 @@
 """Writing AIMET `.encodings` files."""
 
 import json
-import math
+import re
 from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from jaxq.core import checks
-from jaxq.core.granularity import Shape, block_sizes
-from jaxq.core.qparams import QParams, fit
-from jaxq.core.qtensor import QTensor, grid_of
+from jaxq.core.qparams import QParams
+from jaxq.core.qtensor import QTensor
 from jaxq.core.qtype import QType
-from jaxq.formats import layouts
-from jaxq.formats.aimet_encoding import INTEGER_TYPES, Encoding
+from jaxq.core.warn import warn
+from jaxq.formats.aimet_encoding import Encoding
+from jaxq.formats.aimet_grids import as_encoding, has_one_scale, single_outputs, with_channel_axis
 from jaxq.formats.atomic import FilePath, as_path, replacing
 from jaxq.formats.fields import brief, naming
+
+_MODULE_PORT = re.compile(r"(.*)\.(input|output)\.([^.]+)", re.DOTALL)
 
 
 def save(
@@ -24,6 +27,7 @@ def save(
     version: str = "1.0.0",
     *,
     params: Collection[str] | None = None,
+    channel_axes: Mapping[str, int | None] | None = None,
 ) -> None:
     """Write the grids of named tensors. What `version` cannot express is a ValueError that names the tensor.
 
@@ -31,9 +35,11 @@ def save(
         path: The file. If saving fails or is killed, an earlier file stays whole.
         encodings: Maps a tensor's name to a QTensor, QParams, an `Encoding` from `load`, or `jnp.float16` or
             `jnp.float32` for a tensor that stays in float. Version 2.0.0 says that by leaving it out.
-        version: "0.6.1", "1.0.0" or "2.0.0".
-        params: The names that are parameters, for versions that list them apart from activations. By default
-            those are the QTensors, the grids with more than one scale, and what was loaded as a parameter.
+        version: "0.6.1", "1.0.0" or "2.0.0". aimet-torch reads only 0.6.1.
+        params: The names that are parameters. By default those are the QTensors, the grids per channel or block,
+            and what was loaded as a parameter.
+        channel_axes: Maps a name to its output-channel axis, or to None for per tensor. It counts only where the
+            value does not show that: for a single scale, and for channels loaded from a file before version 2.
 
     >>> import tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -50,17 +56,56 @@ def save(
     if isinstance(params, str) or not (chosen or set()) <= encodings.keys():
         found = params if isinstance(params, str) else [name for name in params or () if name not in encodings]
         raise ValueError(f"params must be a list of names in encodings, got {brief.repr(found)}.")
+    channel_axes = {} if channel_axes is None else channel_axes
+    if not isinstance(channel_axes, Mapping) or not channel_axes.keys() <= encodings.keys():
+        raise ValueError(f"channel_axes must map names in encodings to axes, got {brief.repr(channel_axes)}.")
+
+    def about(name: str) -> AbstractContextManager[None]:
+        return naming(f"{path}: version {version} cannot hold the tensor {name!r}")
+
+    entries = {}
+    for name, value in encodings.items():
+        with about(name):
+            entries[name] = as_encoding(name, value, version)
+    weights = {n: q for n, q in encodings.items() if isinstance(q, QTensor) and (chosen is None or n in chosen)}
+    axes = single_outputs(weights, entries) | dict(channel_axes)
+    unsure = []
+    if version == "2.0.0" and chosen is None:  # it needs no `params`, so a leading 1 may be an activation's batch
+        unsure = [name for name in axes if name not in channel_axes and weights[name].shape[0] == 1]
+    for_torch = path.name.endswith("_torch.encodings") or any(encoding._nested for encoding in entries.values())
     keys = ["encodings"] if version == "2.0.0" else ["activation_encodings", "param_encodings"]
     sections: dict[str, list[str]] = {key: [] for key in keys}
-    for name, value in encodings.items():
-        with naming(f"{path}: version {version} cannot hold the tensor {name!r}"):
-            encoding = _as_encoding(name, value, flat=version == "1.0.0")
+    modules: dict[str, dict[str, dict[str, Any]]] = {}
+    for name, encoding in entries.items():
+        with about(name):
+            if name in axes and name not in unsure:
+                encoding = with_channel_axis(encoding, encodings[name], axes[name])
+            if version == "2.0.0" and encoding._one_channel and encoding._axis is None:
+                unsure.append(name)
             is_param = version != "2.0.0" and (_is_param(encoding) if chosen is None else name in chosen)
             lines = sections[keys[is_param]]
-            if version == "0.6.1":
+            if version == "0.6.1" and for_torch and not is_param and (port := _MODULE_PORT.fullmatch(name)):
+                if port[1] in entries:
+                    raise ValueError(f"its module's name, {port[1]!r}, is also a tensor's. Rename that tensor.")
+                channels = _version_0(encoding)
+                ports = modules.setdefault(port[1], {}).setdefault(port[2], {})
+                ports[port[3]] = channels[0] if len(channels) == 1 else channels
+            elif version == "0.6.1":
                 lines.append(f"{json.dumps(name)}: {json.dumps(_version_0(encoding))}")
             elif version == "1.0.0" or not encoding.is_float:
                 lines.append(json.dumps({"name": name} | (_version_1 if version == "1.0.0" else _version_2)(encoding)))
+    sections[keys[0]] += [f"{json.dumps(name)}: {json.dumps(ports)}" for name, ports in modules.items()]
+    if unsure:
+        warn(
+            f"{path}: {brief.repr(unsure)} are written per tensor, but may be weights with one output channel, which "
+            "AIMET wants per channel. Pass channel_axes={name: axis} for a weight, or {name: None} for per tensor."
+        )
+    if for_torch and version != "0.6.1":
+        warn(f"{path}: aimet-torch cannot load version {version}. For a _torch.encodings file, pass version='0.6.1'.")
+    _write(path, version, sections)
+
+
+def _write(path: Path, version: str, sections: dict[str, list[str]]) -> None:
     # A line per tensor: easy to edit and to diff, and a fraction of the size of a line per number.
     opening, closing = "{}" if version == "0.6.1" else "[]"
     with replacing(path) as draft, draft.open("w", encoding="utf-8") as file:
@@ -78,82 +123,19 @@ def _is_param(encoding: Encoding) -> bool:
     return encoding.is_param is not False
 
 
-def _as_encoding(name: str, value: Any, flat: bool) -> Encoding:
-    """`flat` asks for blocks that a reader can lay out again from the shape and the channel axis."""
-    if isinstance(value, Encoding):
-        return value
-    if not isinstance(value, QTensor | QParams):
-        if not isinstance(value, type | np.dtype) or np.dtype(value) not in (np.float16, np.float32):
-            raise TypeError(f"it is {brief.repr(value)}. Pass a QTensor, QParams, an Encoding or jnp.float16.")
-        return Encoding(name=name, dtype=np.dtype(value), is_param=False)
-    if value.dtype.narrow:
-        raise ValueError(f"AIMET has no narrow types such as {value.dtype}. Use the full range.")
-    if not all(map(np.size, value._leaves)) or (isinstance(value, QTensor) and not value.size):
-        raise ValueError("it is empty. Leave it out.")
-    checks.as_scale(layouts.on_host(value._leaves[0]), "scale", wait=True)
-    shape = value.shape if isinstance(value, QTensor) else _smallest_shape(value)
-    grid = grid_of(value) if isinstance(value, QTensor) else fit(value, shape)
-    scale, zero_point, *multipliers = map(layouts.on_host, grid.leaves)
-    scale, zero_point = np.broadcast_arrays(scale, zero_point.astype(np.int64))
-    axes, sizes = layouts.varying_axes(*grid.leaves), block_sizes(grid.blocks, len(shape))
-    common: dict[str, Any] = {"name": name, "dtype": value.dtype, "is_param": isinstance(value, QTensor) or bool(axes)}
-    blocked = [axis for axis in axes if sizes[axis] > 1]
-    if not multipliers and not blocked and len(axes) < 2:
-        from_end = isinstance(value, QParams) and min(value._static.granularity.axes, default=0) < 0
-        axis = axes[0] - from_end * len(shape) if axes else None
-        return Encoding(**common, _scale=scale.squeeze(), _zero_point=zero_point.squeeze(), _axis=axis)
-    if len(blocked) > 1 or not (blocked or multipliers or len(shape) == 2):
-        raise ValueError(f"it is {grid.describe()}. AIMET has one channel axis, and blocks on one other.")
-    if flat or multipliers:
-        axis, inputs = layouts.weight_axes((multipliers or [scale])[0], scale if multipliers else None, sizes)
-    else:
-        inputs = (blocked or [1])[0]
-        axis = 1 - inputs if len(shape) == 2 else inputs
-    if isinstance(value, QParams) and len(shape) > 1 and axes == (inputs,):
-        raise ValueError("these QParams do not show how many channels share their blocks. Pass the QTensor.")
-    if flat and shape[inputs] % sizes[inputs] and inputs in axes:
-        raise ValueError(f"its last block is short. Use a block size that divides {shape[inputs]}, or version 2.0.0.")
-
-    def per_channel(leaf: np.ndarray) -> np.ndarray:
-        return leaf if axis == inputs else np.repeat(leaf, shape[axis] // leaf.shape[axis], axis)
-
-    return Encoding(
-        **common,
-        _scale=per_channel(scale),
-        _zero_point=per_channel(zero_point),
-        _axis=inputs,
-        _block_size=sizes[inputs] if inputs in axes else max(sizes[inputs], shape[inputs]),
-        _multiplier=per_channel(multipliers[0]) if multipliers else None,
-        _multiplier_bits=grid.multiplier_bits,
-    )
-
-
-def _smallest_shape(qparams: QParams) -> Shape:
-    """A shape that the grid fits, since QParams have none of their own."""
-    (axes, blocks), shapes = qparams._static.granularity, list(map(np.shape, qparams._leaves))
-    counts = np.broadcast_shapes(*shapes) if qparams._static.laid_out else max(shapes, key=math.prod)
-    named = [*axes, *dict(blocks)]
-    ndim = max([len(counts), *(axis + 1 if axis >= 0 else -axis for axis in named)])
-    if len(named) == 1 and len(counts) < 2:
-        counts = tuple(math.prod(counts) if i == named[0] % ndim else 1 for i in range(ndim))
-    elif len(counts) < max(ndim, len(named)):
-        raise ValueError("these QParams do not show the tensor's rank, which places their blocks. Pass the QTensor.")
-    sizes = {axis % ndim: size for axis, size in blocks}
-    return tuple(count * sizes.get(i, 1) for i, count in enumerate(counts))
-
-
-def _offsets(zero_point: np.ndarray, signed: bool, bits: int) -> tuple[bool, list[int]]:
+def _offsets(encoding: Encoding, zero_point: np.ndarray, signed: bool, bits: int) -> tuple[bool, list[int]]:
     """Whether the grid is symmetric, and its offsets as if the codes were unsigned."""
     lowest = -(2 ** (bits - 1)) if signed else 0
-    return signed and not zero_point.any(), (lowest - zero_point).ravel().tolist()
+    symmetric = signed and not zero_point.any() if encoding._symmetric is None else encoding._symmetric
+    return symmetric, (lowest - zero_point).ravel().tolist()
 
 
 def _version_0(encoding: Encoding) -> list[dict[str, Any]]:
     if not isinstance(dtype := encoding.dtype, QType):
         return [{"dtype": "float", "bitwidth": 8 * dtype.itemsize}]
-    if encoding._block_size is not None or dtype.bits < 4:
+    if encoding._block_size is not None or (dtype.bits < 4 and encoding._version != "0.6.1"):
         raise ValueError(f"it has {'blocks' if encoding._block_size else 'fewer than 4 bits'}. Use version 1.0.0.")
-    symmetric, offsets = _offsets(encoding._zero_point, dtype.signed, dtype.bits)
+    symmetric, offsets = _offsets(encoding, encoding._zero_point, dtype.signed, dtype.bits)
     shared = {"dtype": "int", "bitwidth": dtype.bits, "is_symmetric": str(symmetric)}
     return [
         shared | {"scale": scale, "offset": offset, "min": offset * scale, "max": (offset + 2**dtype.bits - 1) * scale}
@@ -164,12 +146,20 @@ def _version_0(encoding: Encoding) -> list[dict[str, Any]]:
 def _version_1(encoding: Encoding) -> dict[str, Any]:
     if not isinstance(dtype := encoding.dtype, QType):
         return {"enc_type": "PER_TENSOR", "dtype": "FLOAT", "bw": 8 * dtype.itemsize}
-    entry: dict[str, Any] = {"enc_type": "PER_TENSOR" if encoding._scale.size == 1 else "PER_CHANNEL"}
+    if (
+        encoding._block_size
+        and encoding._axis == 0
+        and encoding._scale.ndim > 2
+        and min(encoding._leaves[-1].shape[:2]) > 1
+    ):
+        raise ValueError("it cannot show that a transposed convolution's blocks are in block order. Use version 2.0.0.")
+    per_tensor = encoding._scale.size == 1 and not encoding._one_channel
+    entry: dict[str, Any] = {"enc_type": "PER_TENSOR" if per_tensor else "PER_CHANNEL"}
     scale, zero_point, *multiplier = encoding._leaves if encoding._block_size is None else encoding._by_channel()
     if encoding._block_size is not None:
         entry = {"enc_type": "LPBQ" if multiplier else "PER_BLOCK", "block_size": encoding._block_size}
     bits = dtype.bits + encoding._multiplier_bits
-    symmetric, offsets = _offsets(zero_point, dtype.signed, bits)
+    symmetric, offsets = _offsets(encoding, zero_point, dtype.signed, bits)
     entry |= {"dtype": "INT", "bw": bits, "is_sym": symmetric, "scale": scale.ravel().tolist(), "offset": offsets}
     if multiplier:
         entry |= {"compressed_bw": dtype.bits, "per_block_int_scale": multiplier[0].ravel().tolist()}
@@ -177,17 +167,20 @@ def _version_1(encoding: Encoding) -> dict[str, Any]:
 
 
 def _version_2(encoding: Encoding) -> dict[str, Any]:
-    name = next((name for name, dtype in INTEGER_TYPES.items() if dtype == encoding.dtype), None)
-    if name is None:
-        raise ValueError(f"it is {encoding.dtype}, and the types are {', '.join(INTEGER_TYPES)}. Use version 1.0.0.")
-    entry: dict[str, Any] = {"output_dtype": name}
+    dtype = encoding.dtype
+    # The specification has only ONNX's types. aimet-onnx writes others too, and those go back as they came.
+    if isinstance(dtype, QType) and dtype.bits not in (2, 4, 8, 16, 32) and encoding._version != "2.0.0":
+        raise ValueError(f"it is {dtype}, and the types have 2, 4, 8, 16 or 32 bits. Use version 1.0.0.")
+    entry: dict[str, Any] = {"output_dtype": str(dtype).removeprefix("q")}
     scale, zero_point, *multiplier = encoding._leaves
-    if encoding._block_size is None and scale.size == 1:
+    if has_one_scale(encoding) and encoding._axis is None:
         scale, zero_point = scale.reshape(()), zero_point.reshape(())
     elif encoding._axis is None:
         raise ValueError("its file did not give its axis. Save encoding.qparams(shape, axis) in its place.")
+    elif encoding._block_size is None:
+        entry["axis"], scale, zero_point = encoding._axis, scale.ravel(), zero_point.ravel()
     else:
-        entry |= {"axis": encoding._axis} | ({"block_size": encoding._block_size} if encoding._block_size else {})
+        entry |= {"axis": encoding._axis, "block_size": encoding._block_size}
     if multiplier:
         return entry | {"per_channel_float_scale": scale.tolist(), "per_block_int_scale": multiplier[0].tolist()}
     return entry | {"y_scale": scale.tolist()} | ({"y_zero_point": zero_point.tolist()} if zero_point.any() else {})
