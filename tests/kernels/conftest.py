@@ -6,7 +6,7 @@ from jaxq.kernels import platform
 _forced = jax.make_user_context(None)  # in jit's cache key, so that each implementation is traced anew
 
 
-@pytest.fixture(params=["cpu", "cuda", "tpu"])
+@pytest.fixture(params=["cpu", *(pytest.param(name, marks=pytest.mark.slow) for name in ("cuda", "tpu"))])
 def implementation(request, monkeypatch):
     """Run the test with each platform's implementation, on whichever device is here."""
 

@@ -13,6 +13,8 @@ from jaxq.kernels import mosaic_gpu
 from jaxq.kernels.matrix import Matrix
 from tests.kernels.operands import assert_sums_close, floats, needs_mosaic_gpu, runs_a_kernel, tensor
 
+pytestmark = pytest.mark.slow
+
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="`make check-device` runs the kernels there")
 bf16 = jnp.bfloat16
 
@@ -38,9 +40,9 @@ def platform(request):
         (17, (64, 768), quint4, 96, {"extreme": True}),
         (5, (128, 512), quint8, 256, {"extreme": True}),
         (2, (64, 128), QType(3), 64, {"packed": False, "axis": ()}),
-        pytest.param(256, (128, 256), qint8, 128, {}, marks=pytest.mark.slow),
-        pytest.param(3, (1280, 128), qint4, 64, {}, marks=pytest.mark.slow),
-        pytest.param(3, (64, 4096), quint4, 128, {}, marks=pytest.mark.slow),
+        (256, (128, 256), qint8, 128, {}),
+        (3, (1280, 128), qint4, 64, {}),
+        (3, (64, 4096), quint4, 128, {}),
     ],
     ids=str,
 )

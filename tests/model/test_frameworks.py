@@ -126,6 +126,7 @@ def flat(tree):
 
 
 @pytest.mark.parametrize("build", [plain, linen, flax_nnx, equinox])
+@pytest.mark.slow
 def test_values_and_gradients_match_the_float_model(build):
     fn, params, site_count = build(jnp.float32)
     wide = jaxq.Spec(jaxq.qint16)

@@ -142,6 +142,7 @@ def test_the_converted_model_is_packed_and_has_no_float_copy():
     assert memory.temp_size_in_bytes < w.nbytes / 2
 
 
+@pytest.mark.slow
 def test_a_new_process_needs_only_shapes_and_the_file(tmp_path):
     plan, qstate = calibrated(mlp, MLP, X, recipe=Recipe(INT4))
     jaxq.save(tmp_path / "model.safetensors", plan.convert(MLP, qstate))
@@ -164,6 +165,7 @@ def test_sharded_batches():
     np.testing.assert_allclose(plan.apply(MLP, plan.calibrate(MLP, [(sharded,)]), sharded), expected, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_weights_sharded_on_an_explicit_mesh():
     def fn(w, x):
         hidden = x @ jax.sharding.reshard(w, jax.P()) + w.at[jnp.arange(5)].get(out_sharding=jax.P())

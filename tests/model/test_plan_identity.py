@@ -37,6 +37,7 @@ def test_a_new_plan_runs_the_new_model(change):
         vars(net).update(change)
 
 
+@pytest.mark.slow
 def test_a_deleted_plan_frees_what_its_function_closes_over():
     def use():
         table = jnp.asarray(normal(2, 8, 4))
@@ -115,6 +116,7 @@ def dense(w, x):
 
 
 @pytest.mark.parametrize("recipe", [jaxq.Recipe(), WEIGHT_ONLY], ids=["static", "weight-only"])
+@pytest.mark.slow
 def test_inside_shard_map_with_the_batch_sharded(recipe):
     def fn(p, x):
         x = jax.lax.scan(lambda x, w: (jnp.tanh(x @ w.T), None), x, p["stack"])[0]

@@ -22,6 +22,7 @@ def assert_same_output(found, saved, name):
 
 
 @pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.slow
 def test_saved_and_pickled_models(name):
     plan = jaxq.prepare(model, SHAPES, X, recipe=RECIPES[name])
     for saved in jaxq.load(FOLDER / f"{name}.safetensors"), pickle.loads((FOLDER / f"{name}.pickle").read_bytes()):

@@ -142,6 +142,7 @@ def test_plain_grad_needs_no_flag():
 
 
 @pytest.mark.parametrize("crossing", CROSSINGS)
+@pytest.mark.slow
 def test_gradients_cross_inside_differentiable(crossing):
     def loss(data, p):
         return total(dequantized(CROSSINGS[crossing](*with_operands(data, p))))
