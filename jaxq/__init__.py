@@ -10,6 +10,7 @@ from jaxq.core.qtensor import QTensor
 from jaxq.core.qtype import QType, qint2, qint4, qint8, qint16, qint32, quint2, quint4, quint8, quint16
 from jaxq.core.real import live
 from jaxq.core.warn import QuantizationWarning
+from jaxq.formats import jax_export as _jax_export  # noqa: F401
 from jaxq.formats.files import load, save
 from jaxq.formats.onnx_bytes import from_onnx_bytes, to_onnx_bytes
 from jaxq.kernels.pallas import use_pallas
@@ -19,14 +20,19 @@ from jaxq.model.report import Report
 from jaxq.ops.activations import hardtanh, leaky_relu, prelu, relu, relu6
 from jaxq.ops.arithmetic import add, add_relu, mul, sub
 from jaxq.ops.concatenate import concatenate
-from jaxq.ops.conv import conv
+from jaxq.ops.conv import conv, conv_transpose
+from jaxq.ops.elementwise import elementwise, softmax
 from jaxq.ops.expansion import expand, quantize_blockwise_expansion
+from jaxq.ops.indexing import split
 from jaxq.ops.matmul import dot_general, einsum, matmul
 from jaxq.ops.packing import pack, unpack
+from jaxq.ops.pad import pad
 from jaxq.ops.pooling import avg_pool, max_pool, mean
 from jaxq.ops.quantize import dequantize, fake_quantize, quantize, quantize_per_channel, quantize_per_tensor, requantize
+from jaxq.ops.resize import resize
 from jaxq.ops.shape import batched
 from jaxq.ops.sharding import partition_specs, shard
+from jaxq.ops.writes import dynamic_update_slice
 
 __all__ = [
     "Observer",
@@ -46,10 +52,13 @@ __all__ = [
     "choose_qparams",
     "concatenate",
     "conv",
+    "conv_transpose",
     "dequantize",
     "differentiable",
     "dot_general",
+    "dynamic_update_slice",
     "einsum",
+    "elementwise",
     "expand",
     "fake_quantize",
     "from_onnx_bytes",
@@ -62,6 +71,7 @@ __all__ = [
     "mean",
     "mul",
     "pack",
+    "pad",
     "partition_specs",
     "plot",
     "prelu",
@@ -83,8 +93,11 @@ __all__ = [
     "relu",
     "relu6",
     "requantize",
+    "resize",
     "save",
     "shard",
+    "softmax",
+    "split",
     "sqnr",
     "sub",
     "to_onnx_bytes",

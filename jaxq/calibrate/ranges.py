@@ -59,8 +59,19 @@ def range_grid(low: Array, high: Array, dtype: QType, symmetric: bool | None, bl
         scale = clamp_scale(divide(jnp.maximum(-low, high), np.float32(dtype.qmax - element.middle)))
         return Grid(scale, jnp.full((1,) * low.ndim, element.middle, jnp.int32), dtype, blocks)
     scale = clamp_scale(divide(high - low, np.float32(dtype.qmax - dtype.qmin)))
-    zero_point = element.encode(divide(-low, scale), jnp.int32(dtype.qmin))
-    return Grid(scale, zero_point.astype(jnp.int32), dtype, blocks)
+    return Grid(scale, affine_zero_point(low, scale, dtype), dtype, blocks)
+
+
+def affine_zero_point(low: Array, scale: Array, dtype: QType) -> Array:
+    return element_of(dtype).encode(divide(-low, scale), jnp.int32(dtype.qmin)).astype(jnp.int32)
+
+
+def scale_around(low: Array, high: Array, zero_point: Array, dtype: QType) -> Array:
+    """The scale that covers `low <= 0 <= high` with a given zero point. A side with no codes is clipped."""
+    above, below = (abs(np.float32(end) - zero_point.astype(jnp.float32)) for end in (dtype.qmax, dtype.qmin))
+    sides = (jnp.where(codes > 0, divide(extent, codes), 0) for extent, codes in ((high, above), (-low, below)))
+    symmetric = range_grid(low, high, dtype, True)
+    return jnp.where(zero_point == symmetric.zero_point, symmetric.scale, clamp_scale(jnp.maximum(*sides)))
 
 
 def tight_range(low: Array, high: Array, dtype: QType, symmetric: bool) -> tuple[Array, Array]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxq.core.element import element_of
 from jaxq.core.qtype import QType
+from jaxq.core.sizes import is_symbolic
 
 MIN_SCALE, MAX_SCALE = 2.0**-60, 2.0**30
 
@@ -23,9 +24,18 @@ def torch_fix(value: Any) -> str | None:
         return None
     if type(value).__name__ == "dtype":
         return "Pass a jaxq type by keyword, as in dtype=jaxq.qint8"
-    if getattr(value, "is_quantized", False):
-        return "Convert it with jaxq.QTensor(t.int_repr().numpy(), t.q_scale(), t.q_zero_point())"
-    return "Convert it with .detach().numpy()"
+    if not getattr(value, "is_quantized", False):
+        return f"Convert it with .detach(){'.float()' * ('bfloat16' in str(getattr(value, 'dtype', '')))}.numpy()"
+    # The int_repr of a type under 8 bits is packed bytes, so those go through their values, which round back exactly.
+    dtype = {"torch.quint4x2": "quint4", "torch.quint2x4": "quint2"}.get(str(value.dtype))
+    make, data = ("quantize", "dequantize") if dtype else ("QTensor", "int_repr")
+    scale, zero_point, options = "t.q_scale()", "t.q_zero_point()", f", jaxq.{dtype}" if dtype else ""
+    if "float_qparams" in str(value.qscheme()):  # its zero points are no whole numbers, so no grid of ours is the same
+        return "Convert its values, t.dequantize().numpy(), and quantize those anew"
+    if "per_channel" in str(value.qscheme()):
+        scale, zero_point = "t.q_per_channel_scales().numpy()", "t.q_per_channel_zero_points().numpy()"
+        options += ", axis=t.q_per_channel_axis()"
+    return f"Convert it with jaxq.{make}(t.{data}().numpy(), {scale}, {zero_point}{options})"
 
 
 def as_array(value: Any, name: str, range_checked: bool = False) -> Any:
@@ -34,6 +44,8 @@ def as_array(value: Any, name: str, range_checked: bool = False) -> Any:
     64-bit values that JAX would wrap or overflow become float32, unless the caller checks their range.
     """
     if not isinstance(value, jax.Array | np.ndarray):
+        if is_symbolic(value):
+            return jnp.asarray(value)
         if not isinstance(value, int | float | complex | list | tuple | range | np.generic):
             kind = type(value)
             fix = torch_fix(value) or "Pass a JAX or NumPy array"
@@ -115,9 +127,16 @@ def check_codes(values: np.ndarray, dtype: QType, name: str) -> None:
             )
 
 
+def as_float_type(dtype: Any, name: str) -> np.dtype:
+    if isinstance(dtype, QType) or torch_fix(dtype) or not jnp.issubdtype(dtype, jnp.floating):
+        raise TypeError(f"{name} must be a float type such as jnp.float32, got {dtype!r}. For codes use int_repr.")
+    return jnp.dtype(dtype)
+
+
 def as_int(value: Any, name: str) -> int:
+    """A symbolic length counts as one."""
     try:
-        return operator.index(value)
+        return value if is_symbolic(value) else operator.index(value)
     except TypeError:
         raise TypeError(
             f"{name} must be a Python int, got {value!r}. Under jit, close over it or mark it static."

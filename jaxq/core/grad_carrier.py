@@ -108,6 +108,24 @@ _guard.defvjp(_guard_forward, _guard_backward, symbolic_zeros=True)
 guard_lost_carrier = jax.jit(_guard, inline=True)  # outside jit, shard_map cannot run a rule with symbolic zeros
 
 
+@jax.custom_vjp
+def expecting_floats(carrier: Array) -> Array:
+    """`carrier`, which raises if it gets the empty cotangent that was meant for codes."""
+    return carrier
+
+
+def _check_cotangent(_: None, grad: Array) -> tuple[Array]:
+    if grad.dtype == jax.dtypes.float0:
+        raise TypeError(
+            "The backward rule of a custom_vjp gave a QTensor no gradient, since it ran outside jaxq.differentiable. "
+            "Wrap that rule too: f.defvjp(forward, jaxq.differentiable(backward))."
+        )
+    return (grad,)
+
+
+expecting_floats.defvjp(lambda carrier: (expecting_floats(carrier), None), _check_cotangent)
+
+
 @jax.custom_jvp
 def refuse_gradient(codes: Array, *floats: Array) -> Array:
     """`codes`, which raises if any of `floats` is being differentiated."""

@@ -11,6 +11,7 @@ from jaxq.core import granularity
 from jaxq.core.element import IntegerElement, element_of
 from jaxq.core.granularity import Blocks, Shape
 from jaxq.core.qtype import QType
+from jaxq.core.rounding import widen
 from jaxq.core.scales import TwoLevelScales
 
 LEAF_NAMES = "scale", "zero_point", "multiplier"  # pytree keys, which saved checkpoints hold
@@ -46,9 +47,15 @@ class Grid(NamedTuple):
         return jnp.broadcast_shapes(*(leaf.shape for leaf in self.leaves))
 
     @property
+    def wide_scale(self) -> Array:
+        """`scale` to compute with. A `tree.map` may have cast it to another float type."""
+        dtype = getattr(self.scale, "dtype", None)
+        return widen(self.scale) if dtype in (jnp.bfloat16, jnp.float16, jnp.float64) else self.scale
+
+    @property
     def step(self) -> Array:
         """The real distance between two neighbouring codes."""
-        return self.times_multiplier(self.scale)
+        return self.times_multiplier(self.wide_scale)
 
     def times_multiplier(self, x: Array) -> Array:
         return x if self.multiplier is None else TwoLevelScales(self.multiplier_bits).decode(x, self.multiplier)

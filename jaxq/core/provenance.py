@@ -14,13 +14,14 @@ from jaxq.core.granularity import Blocks, Shape, block_count
 from jaxq.core.grid import Grid
 from jaxq.core.packing import Packing, unpacked_shape
 from jaxq.core.qtype import QType
+from jaxq.core.sizes import is_symbolic
 
 
 @dataclasses.dataclass(frozen=True)
 class Provenance:
     """How a tensor was made. Any two are equal, so that it is no part of a pytree's structure."""
 
-    shape: Shape = dataclasses.field(compare=False, repr=False)
+    shape: Shape | None = dataclasses.field(compare=False, repr=False)  # None if it is not known
     blocks: Blocks = dataclasses.field(compare=False, repr=False)  # those whose edges matter
     in_shard: bool = dataclasses.field(compare=False, repr=False)
 
@@ -53,6 +54,8 @@ def checked_shape(stored: Shape, dtype: QType, packing: Packing | None, made: Pr
 
 
 def _is_intact(shape: Shape, packing: Packing | None, made: Provenance) -> bool:
+    if made.shape is None or is_symbolic(*shape, *made.shape):  # an exported function's results have real lengths
+        return True
     axes = [axis for axis, _ in made.blocks] + ([packing.axis] if packing and packing.flattened is None else [])
     first = min(axes, default=0)
     if len(shape) < -first:

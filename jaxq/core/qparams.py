@@ -168,6 +168,8 @@ def fit(qparams: QParams, shape: Shape) -> Grid:
         return leaf
 
     scale, zero_point, *multiplier = map(lay_out, qparams._leaves, LEAF_NAMES)
+    if multiplier and multiplier[0].dtype.kind != "u":
+        raise TypeError(f"A QParams' multipliers were cast to {multiplier[0].dtype}. Leave QParams out of the cast.")
     if jnp.issubdtype(zero_point.dtype, jnp.floating):
         zero_point = zero_point.astype(jnp.float32)
         zero_point = straight_through(element_of(dtype).clamp(zero_point), zero_point)

@@ -18,6 +18,7 @@ from jaxq.core.grid import LEAF_NAMES, Grid
 from jaxq.core.packing import Packing, unpack_at, unpack_codes
 from jaxq.core.qparams import QParams, as_qparams, from_grid, jitted_fit, summarize
 from jaxq.core.qtype import QType, QTypeLike, as_qtype
+from jaxq.core.sizes import is_symbolic
 
 
 class QTensorStatic(NamedTuple):
@@ -41,17 +42,19 @@ class QTensor(metaclass=_NamesTheFix):
     This wraps codes that you already have; `quantize` makes them from floats. `scale` may be a `QParams`,
     and the other arguments are as there. `dtype` defaults to the type of `int_repr`.
 
-    It indexes, reshapes and transposes like an array. `+`, `-`, `*` and `@` return float32.
+    It indexes, reshapes and transposes like an array, and `q.at[index].set(values)` writes to it.
+    `+`, `-`, `*` and `@` return float32.
 
     >>> q = jaxq.QTensor(jnp.array([2, 4], jnp.int8), 0.5)
     >>> jaxq.dequantize(q).tolist()
     [1.0, 2.0]
     """
 
-    __slots__ = ("_data", "_leaves", "_static", "_transpose_of")
+    __slots__ = ("_data", "_in_backward_rule", "_leaves", "_static", "_transpose_of")
     _data: Any  # the stored codes, or those and their grad carrier
     _leaves: tuple[Any, ...]  # the grid's
     _static: QTensorStatic
+    _in_backward_rule: bool  # set only if true
     _transpose_of: tuple["QTensor", Shape]  # a hint that only a traced transpose sets, and no leaf
 
     def __init__(
@@ -92,12 +95,12 @@ class QTensor(metaclass=_NamesTheFix):
     @property
     def scale(self) -> Array:
         """A scalar if per tensor. Otherwise it has the data's rank, with one entry per channel or block."""
-        return self._per_grid(self.qparams.scale)
+        return self._per_grid(from_grid(grid_of(self)).scale)
 
     @property
     def zero_point(self) -> Array:
         """int32, shaped like `scale`."""
-        return self._per_grid(self.qparams.zero_point)
+        return self._per_grid(from_grid(grid_of(self)).zero_point)
 
     def _per_grid(self, leaf: Array) -> Array:
         return jnp.broadcast_to(leaf, grid_of(self).counts) if leaf.ndim else leaf
@@ -105,7 +108,9 @@ class QTensor(metaclass=_NamesTheFix):
     @property
     def qparams(self) -> QParams:
         """The grid, to quantize other values with."""
-        return from_grid(grid_of(self))
+        grid = grid_of(self)
+        holds_values = grid.zero_point.dtype == np.int32 and isinstance(grid.scale, jax.Array | np.ndarray)
+        return from_grid(_with_positive_scales(grid) if holds_values else grid)
 
     @property
     def dtype(self) -> QType:
@@ -148,6 +153,8 @@ class QTensor(metaclass=_NamesTheFix):
             return f"QTensor({self.dtype}, leaves={(stored_codes(self), *self._leaves)})"
         head += ", packed" if self._static.packing else ""
         head += f", scale={summarize(self._leaves[0])}, zero_point={summarize(self._leaves[1])}"
+        if is_symbolic(*self.shape):
+            return f"QTensor({head})"
         # Of a long axis NumPy prints the ends, so read only those and one code between them.
         edge, whole = 3 if self.ndim < 3 else 2, self.size <= 64
         ends = [np.arange(n) if whole or n <= 2 * edge else np.r_[: edge + 1, n - edge : n] for n in self.shape]
@@ -178,6 +185,8 @@ class QTensor(metaclass=_NamesTheFix):
     if TYPE_CHECKING:  # jaxq.ops.operators defines these
 
         def __getitem__(self, index: Any) -> "QTensor": ...
+        @property
+        def at(self) -> Any: ...
         def reshape(self, *shape: Any) -> "QTensor": ...
         def transpose(self, *axes: Any) -> "QTensor": ...
         @property
@@ -185,6 +194,23 @@ class QTensor(metaclass=_NamesTheFix):
         def __add__(self, other: Any) -> Array: ...
 
         __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __matmul__ = __rmatmul__ = __add__
+
+
+def _with_positive_scales(grid: Grid) -> Grid:
+    """The same real values. An optimizer can push a tensor's scale below zero, where that of a QParams is clamped."""
+    if grid.zero_point.shape != grid.counts and grid.multiplier is None:
+        scale, zero_point = (checks.readable(leaf, wait=True) for leaf in grid.leaves)
+        if scale is not None and zero_point is not None and ((scale < 0) & (zero_point != grid.element.middle)).any():
+            raise ValueError("This QTensor has a negative scale, which no QParams can hold. Freeze it in training.")
+    return _mirrored(grid)
+
+
+@jax.jit
+def _mirrored(grid: Grid) -> Grid:
+    if grid.zero_point.shape == grid.counts and grid.multiplier is None:
+        mirrored = grid.dtype.qmin + grid.dtype.qmax - grid.zero_point
+        grid = grid._replace(zero_point=jnp.where(grid.scale < 0, mirrored, grid.zero_point))
+    return grid._replace(scale=abs(grid.scale))
 
 
 def _as_codes(codes: Any, dtype: QType) -> Array:
@@ -226,6 +252,7 @@ def packing_of(q: QTensor) -> Packing | None:
 
 def codes_of(q: QTensor) -> Array:
     """One code per element, for code that takes care of the gradient itself."""
+    _check_types(q)
     if (packing := q._static.packing) is None:
         return stored_codes(q)
     shape = q.shape  # raises if the bytes were taken apart
@@ -250,7 +277,22 @@ def grid_of(q: QTensor) -> Grid:
                 f"This QTensor's scales of shape {leaf.shape} do not fit its data of shape {q.shape}. "
                 "Map or shard a tensor with its scales: see jaxq.batched and jaxq.partition_specs."
             )
+    _check_types(q)
     return Grid.from_leaves(q._leaves, dtype, blocks, multiplier_bits)
+
+
+def _check_types(q: QTensor) -> None:
+    """A cotangent has float0 where a tensor has integers."""
+    codes, (scale, zero_point, *multiplier) = stored_codes(q).dtype, (leaf.dtype for leaf in q._leaves)
+    storage = np.dtype(np.uint8) if packing_of(q) else element_of(q.dtype).storage
+    intact = codes == storage and zero_point == np.int32 and all(dtype.kind == "u" for dtype in multiplier)
+    if codes != jax.dtypes.float0 and not (intact and (scale == np.float32 or jnp.issubdtype(scale, jnp.floating))):
+        raise TypeError(
+            f"A QTensor of {q.dtype} holds {storage} codes, a float scale and an int32 zero point, got {codes}, "
+            f"{scale} and {zero_point}. Do not cast them, or average them. Leave QTensors out of a tree.map: "
+            "keep = lambda a: isinstance(a, jaxq.QTensor | jaxq.QParams); "
+            "tree = jax.tree.map(lambda a: a if keep(a) else a.astype(jnp.bfloat16), tree, is_leaf=keep)"
+        )
 
 
 def unflatten_qtensor(static: QTensorStatic, children: Any) -> QTensor:
@@ -263,17 +305,24 @@ def _flatten(q: QTensor) -> tuple[tuple[Any, ...], QTensorStatic]:
     # Decided by where we are now, not by where the tensor was made. A placeholder grad carrier stays, since
     # JAX expects the structure that it built. So does a cotangent's: backward rules run after `differentiable`.
     data, leaves = q._data, q._leaves
-    stranded = (
-        type(data) is WithCarrier and not carriers_are_leaves.value and isinstance(data.carrier, jax.Array | np.ndarray)
-    )
-    if stranded and getattr(data.codes, "dtype", None) != jax.dtypes.float0:
+    stranded = type(data) is WithCarrier and not carriers_are_leaves.value and not hasattr(q, "_in_backward_rule")
+    is_cotangent = stranded and getattr(data.codes, "dtype", None) == jax.dtypes.float0
+    if stranded and not is_cotangent and isinstance(data.carrier, jax.Array | np.ndarray):
         if checks.is_tracer(data.carrier):
             leaves = (guard_lost_carrier(leaves[0], data.carrier), *leaves[1:])
         data = data.codes
     return (data, *leaves), q._static
 
 
+def _unflatten(static: QTensorStatic, children: Any) -> QTensor:
+    q = unflatten_qtensor(static, children)
+    # A `custom_vjp` gets its residuals after `differentiable` has ended. They keep its structure, for `jax.vjp`.
+    if type(q._data) is WithCarrier and not carriers_are_leaves.value:
+        q._in_backward_rule = True
+    return q
+
+
 _KEYS = tuple(map(jax.tree_util.GetAttrKey, ("int_repr", *LEAF_NAMES)))
 jax.tree_util.register_pytree_with_keys(
-    QTensor, lambda q: (tuple(zip(_KEYS, _flatten(q)[0])), q._static), unflatten_qtensor, _flatten
+    QTensor, lambda q: (tuple(zip(_KEYS, _flatten(q)[0])), q._static), _unflatten, _flatten
 )

@@ -6,14 +6,22 @@ from jax import Array
 
 from jaxq.core.arguments import as_qtensor
 from jaxq.core.grad_carrier import straight_through
+from jaxq.core.grid import Grid
 from jaxq.core.qtensor import QTensor, assemble, codes_of, grad_carrier_of, grid_of, packing_of, stored_codes
 from jaxq.core.rounding import finite_rounding_barrier, rounding_barrier, widen
+from jaxq.core.scales import nonzero_scale
 
 
 def integer_parts(q: QTensor) -> tuple[Array, Array]:
     """Whole numbers, as float32, and the scales that make them real. The two broadcast."""
     grid = grid_of(q).spread(q.shape)
-    return grid.times_multiplier(grid.element.decode(codes_of(q), grid.zero_point)), grid.scale
+    return grid.times_multiplier(grid.element.decode(codes_of(q), grid.zero_point)), grid.wide_scale
+
+
+def kept_grid(q: QTensor) -> Grid:
+    """The tensor's grid, for an op that rounds its result onto it."""
+    grid = grid_of(q)
+    return grid._replace(scale=nonzero_scale(grid.scale))
 
 
 def real(x: Any) -> Array:

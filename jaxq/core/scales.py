@@ -7,6 +7,7 @@ import numpy as np
 from jax import Array
 
 from jaxq.core.checks import MAX_SCALE, MIN_SCALE
+from jaxq.core.grad_carrier import straight_through
 from jaxq.core.qtype import QType, qint8, qint16
 from jaxq.core.rounding import divide
 
@@ -14,6 +15,11 @@ from jaxq.core.rounding import divide
 def clamp_scale(scale: Array) -> Array:
     """Into the allowed range; NaN becomes the smallest scale."""
     return jnp.where(scale > MIN_SCALE, jnp.minimum(scale, MAX_SCALE), MIN_SCALE)
+
+
+def nonzero_scale(scale: Array) -> Array:
+    """A tensor's scale as a divisor. An optimizer or a `tree.map` may have made it zero, or negative."""
+    return straight_through(jnp.where(abs(scale) >= MIN_SCALE, scale, MIN_SCALE), scale)
 
 
 class TwoLevelScales(NamedTuple):
@@ -25,10 +31,11 @@ class TwoLevelScales(NamedTuple):
     def storage(self) -> np.dtype:
         return np.dtype(np.uint8 if self.bits < 8 else np.uint16)
 
-    def encode(self, block_scales: Array, shared_axes: tuple[int, ...]) -> tuple[Array, Array]:
-        """The float scales, which are shared along `shared_axes`, and the multipliers."""
-        scale = clamp_scale(block_scales.max(shared_axes, keepdims=True, initial=0) * 2.0**-self.bits)
-        return scale, jnp.clip(jnp.round(divide(block_scales, scale)), 1, 2**self.bits).astype(self.storage)
+    def channel_scale(self, largest_block_scale: Array) -> Array:
+        return clamp_scale(largest_block_scale * 2.0**-self.bits)
+
+    def multiplier(self, block_scale: Array, channel_scale: Array) -> Array:
+        return jnp.clip(jnp.round(divide(block_scale, channel_scale)), 1, 2**self.bits).astype(self.storage)
 
     def decode(self, x: Array, multiplier: Array) -> Array:
         """Block scales from the float scales or, from decoded codes, the expanded ones."""

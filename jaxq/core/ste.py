@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxq.core.grad_carrier import expecting_floats
 from jaxq.core.grid import Grid
 from jaxq.core.qparams import QParams, fit
 from jaxq.core.qtensor import QTensor, assemble
@@ -32,7 +33,7 @@ def from_scaled(scaled: Array, float_reference: Array, grid: Grid) -> QTensor:
     """The result of an op whose kernel gives `scaled`: the value in units of the output's scale."""
     zero_point = grid.spread(scaled.shape).zero_point.astype(jnp.int32)
     codes = grid.element.encode(lax.stop_gradient(scaled), zero_point)
-    return assemble(codes, grid, ste_surrogate(float_reference, scaled, grid))
+    return assemble(codes, grid, expecting_floats(ste_surrogate(float_reference, scaled, grid)))
 
 
 def to_scaled(value: Array, grid: Grid) -> Array:

@@ -1,5 +1,6 @@
 """A tree as the tensors and the manifest of a jaxq file."""
 
+import functools
 import gc
 import types
 import zlib
@@ -27,6 +28,7 @@ class Writer:
 
     def __init__(self) -> None:
         self.tensors: dict[str, np.ndarray] = {}
+        self.omitted: list[str] = []  # the leaves that are not saved, other than functions and types
 
     def node(self, value: Any, keys: Keys = (), in_object: bool = False) -> Node:
         if value is None:
@@ -66,6 +68,10 @@ class Writer:
         if type(value) in SCALARS.values():  # JSON has no NaN, so floats are text
             return {"kind": type(value).__name__, "value": repr(value) if type(value) in (float, complex) else value}
         if (in_object or callable(value)) and not _holds_data(value):
+            if not (callable(value) and hasattr(value, "__name__")) and not isinstance(
+                value, functools.partial | np.dtype
+            ):
+                self.omitted.append(f"{describe(keys)} (a {type(value).__name__})")
             return {"kind": "omitted", "class": type(value).__name__}
         raise TypeError(
             f"cannot save a {type(value).__name__}. Use QTensors, QParams, JAX or NumPy arrays, numbers, strings "
@@ -74,8 +80,6 @@ class Writer:
 
     def _qtensor(self, q: QTensor, keys: Keys) -> Node:
         grid, packing, codes = grid_of(q), packing_of(q), on_host(codes_of(q))
-        if codes.dtype != grid.element.storage:
-            raise TypeError(f"codes of {q.dtype} are {grid.element.storage}, got {codes.dtype}. Do not cast them.")
         checks.check_codes(codes, q.dtype, "int_repr")
         stored = to_stream(codes, q.dtype.bits)
         node = {"kind": "qtensor", "shape": q.shape, "codes": self._tensor(stored, (*keys, "int_repr"))}

@@ -8,6 +8,7 @@ from typing import Any
 import safetensors
 import safetensors.numpy
 
+from jaxq.core.warn import warn
 from jaxq.formats.atomic import FilePath, as_path, replacing
 from jaxq.formats.fields import brief, naming
 from jaxq.formats.file_format import METADATA_KEY, VERSION, checksum
@@ -19,7 +20,7 @@ def save(path: FilePath, tree: Any) -> None:
     """Write a pytree of QTensors, QParams, arrays, PRNG keys, numbers, strings and None to a safetensors file.
 
     Codes of fewer than 8 bits take their true size. If saving fails or is killed, an earlier file stays whole.
-    Leaves such as functions are not saved: `load` takes them from `like`.
+    Functions are not saved, nor, with a warning, other objects: `load` takes them from `like`.
 
     >>> import tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -31,6 +32,11 @@ def save(path: FilePath, tree: Any) -> None:
     path, writer = as_path(path), Writer()
     with naming(str(path)):
         manifest = json.dumps(writer.node(tree), separators=(",", ":"))
+    if writer.omitted:
+        warn(
+            f"{path} will not hold {', '.join(writer.omitted[:8])}{', ...' * (len(writer.omitted) > 8)}, so load will "
+            "take that from like. To save a dataclass's fields, register it with jax.tree_util.register_dataclass."
+        )
     with replacing(path) as draft:
         try:
             metadata = {METADATA_KEY: f"{VERSION} {checksum(manifest)} {manifest}"}

@@ -1,15 +1,16 @@
 """Exact sums of `(a - a's zero point) * (b - b's zero point)`, built from signed 8-bit dots."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import TypeAlias
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jaxq.core.granularity import block_count, split_axis
 from jaxq.core.qtype import qint8
+from jaxq.core.sizes import at_most, is_symbolic
 from jaxq.kernels.matrix import Matrix, stacked_dot
 
 # The int32 sums for two int8 matrices, with their zero points.
@@ -29,7 +30,7 @@ def _centred(product: Array, a_sums: Array, b_sums: Array, a: Matrix, b: Matrix)
 
 def cpu_byte_product(a: Matrix, b: Matrix) -> Array:
     """Sums along the depth are dots with ones, which are faster here than reductions."""
-    if len(a.codes) == 1 and a.codes.ndim == 3:  # XLA would copy the codes to drop this axis behind the barrier
+    if a.codes.shape[0] == 1 and a.codes.ndim == 3:  # XLA would copy the codes to drop this axis behind the barrier
         return cpu_byte_product(a.map(lambda x: x[0]), b.map(lambda x: x[0]))[None]
     # The barrier keeps a transpose out of the dot, where it would miss the fast integer kernel.
     left, right = lax.optimization_barrier((a.codes, b.codes))
@@ -47,7 +48,7 @@ def cpu_byte_product(a: Matrix, b: Matrix) -> Array:
 
         return lax.cond(other.zero_point.any(), add_up, skip, codes)
 
-    if a.rows > 32:
+    if not at_most(a.rows, 32):
         product, b_sums = stacked_dot(left, right, b.depth_axis, jnp.int32), sums(right, b, a).mT
     else:  # reading b is the whole cost, so do it once
         product, b_sums = _with_column_sums(lambda left: stacked_dot(left, right, b.depth_axis, jnp.int32), left)
@@ -58,10 +59,12 @@ def aligned_byte_product(a: Matrix, b: Matrix) -> Array:
     """Matrix units take sizes in multiples of 16. Zeros add nothing to a dot."""
 
     def dot(left: Array) -> Array:
-        padded = (jnp.pad(x, [(0, 0), *((0, -n % 16) for n in x.shape[1:])]) for x in (left, b.codes))
+        padded = (
+            jnp.pad(x, [(0, 0), *((0, 0 if is_symbolic(n) else -n % 16) for n in x.shape[1:])]) for x in (left, b.codes)
+        )
         return stacked_dot(next(padded), next(padded), b.depth_axis, jnp.int32)[:, : left.shape[1], : b.rows]
 
-    if 16 * a.rows > a.depth:
+    if not at_most(16 * a.rows, a.depth):
         product, b_sums = dot(a.codes), b.as_columns(b.codes.sum(b.depth_axis, jnp.int32, keepdims=True))
     else:  # writing the sums out costs less than reading b twice
         product, b_sums = _with_column_sums(dot, a.codes)
@@ -100,10 +103,10 @@ def _in_blocks(m: Matrix, size: int) -> Matrix:
 
     def stacked(leaf: Array) -> Array:
         leaf = jnp.moveaxis(leaf, axis, 0)
-        return jnp.broadcast_to(leaf, (count, len(m.codes), *leaf.shape[2:]))
+        return jnp.broadcast_to(leaf, (count, m.codes.shape[0], *leaf.shape[2:]))
 
-    if m.depth % size:
-        present = (np.arange(count * size) < m.depth).reshape(count, size, *(1,) * (2 - axis))
+    if m.depth % size != 0:
+        present = (jnp.arange(count * size, dtype=jnp.int32) < m.depth).reshape(count, size, *(1,) * (2 - axis))
         codes = jnp.where(present, codes, per_block(m.zero_point).astype(codes.dtype))
     scale = None if m.scale is None else stacked(per_block(m.scale))
     return dataclasses.replace(m, codes=stacked(codes), zero_point=stacked(per_block(m.zero_point)), scale=scale)
@@ -119,11 +122,13 @@ def exact_product(a: Matrix, b: Matrix, byte_product: ByteProduct) -> Array:
     for a_shift, a_byte in _signed_bytes(a):
         for b_shift, b_byte in _signed_bytes(b):
             shift = a_shift + b_shift
-            if a.depth <= MAX_DEPTH:
+            if at_most(a.depth, MAX_DEPTH):
                 terms.append((shift, byte_product(a_byte, b_byte)))
                 continue
-            a_parts, b_parts = (_merge_stacks(_in_blocks(m, MAX_DEPTH)) for m in (a_byte, b_byte))
-            parts = byte_product(a_parts, b_parts).reshape(-1, len(a.codes), a.rows, b.rows)
+            # A symbolic depth may be short, and then its one run must not be padded to the longest.
+            run = block_count(a.depth, block_count(a.depth, MAX_DEPTH)) if is_symbolic(a.depth) else MAX_DEPTH
+            a_parts, b_parts = (_merge_stacks(_in_blocks(m, run)) for m in (a_byte, b_byte))
+            parts = byte_product(a_parts, b_parts).reshape(-1, a.codes.shape[0], a.rows, b.rows)
             terms += [(shift, (parts & 0xFFFF).sum(0, jnp.int32)), (shift + 16, (parts >> 16).sum(0, jnp.int32))]
     return terms[0][1].astype(jnp.float32) if len(terms) == 1 else _combine(terms)
 
@@ -145,9 +150,9 @@ def blocked_product(a: Matrix, b: Matrix, block: int, byte_product: ByteProduct)
         total = total if a.scale is None else total * a.scale
         return total if b.scale is None else total * b.as_columns(b.scale)
 
-    shape = (len(a.codes), a.rows, b.rows)
+    shape = (a.codes.shape[0], a.rows, b.rows)
     a, b = _in_blocks(a, block), _in_blocks(b, block)
-    if len(a.codes) * np.prod(shape) <= _MAX_PARTIAL_SUMS:
+    if at_most(a.codes.shape[0] * math.prod(shape), _MAX_PARTIAL_SUMS):
         return scaled(_merge_stacks(a), _merge_stacks(b)).reshape(-1, *shape).sum(0)
     first = scaled(a.map(lambda x: x[0]), b.map(lambda x: x[0]))
     rest = a.map(lambda x: x[1:]), b.map(lambda x: x[1:])

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from jaxq.core.granularity import Shape
 from jaxq.core.qtype import QType
+from jaxq.core.sizes import is_symbolic
 from jaxq.kernels.integer import MAX_DEPTH
 from jaxq.kernels.matrix import stacked_dot, total
 from jaxq.kernels.sliding import Window, padded, taps
@@ -27,7 +28,8 @@ def _is_plain(kernel: Shape, window: Window) -> bool:
     """With one tap a convolution is a dot. With few channels, patches make better use of the vector units."""
     *size, channels, _ = kernel
     whole_vectors = channels >= 32 and channels % 4 == 0
-    plain_window = window.input_dilation == (1, 1) and min(map(min, window.padding)) >= 0
+    edges = sum(window.padding, ())
+    plain_window = window.input_dilation == (1, 1) and not is_symbolic(*edges) and min(edges) >= 0
     return len(size) == 2 and math.prod(size) > 1 and whole_vectors and plain_window
 
 

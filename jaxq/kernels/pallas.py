@@ -7,6 +7,7 @@ from typing import Any, Literal
 import jax
 from jax import Array
 
+from jaxq.core.sizes import is_symbolic
 from jaxq.kernels import mosaic_gpu, mosaic_tpu
 from jaxq.kernels.matrix import Matrix
 from jaxq.kernels.weight_only_accelerator import HALF_PRECISION
@@ -40,7 +41,8 @@ def kernels_for(x: Array, w: Matrix) -> dict[str, Callable[[Array, Matrix], Arra
     """By platform, the kernels that are switched on and take this product."""
     meshes = jax.sharding.get_abstract_mesh(), *(jax.typeof(leaf).sharding.mesh for leaf in (x, w.codes))
     on_one_device = all(mesh.size <= 1 and not mesh.manual_axes for mesh in meshes)
-    few_half_rows = len(x) == 1 and x.shape[1] <= _MOST_ROWS and x.dtype in HALF_PRECISION
+    fixed = not is_symbolic(*x.shape, w.rows)
+    few_half_rows = fixed and len(x) == 1 and x.shape[1] <= _MOST_ROWS and x.dtype in HALF_PRECISION
     bytes_or_nibbles = w.dtype.bits <= 8 and (w.packed_axis is None or w.per_byte(w.depth_axis) == 2)
     if not (_setting.value and on_one_device and few_half_rows and bytes_or_nibbles and w.scale is not None):
         return {}

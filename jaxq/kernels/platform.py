@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
 from jaxq.core.rounding import rounding_barrier
+from jaxq.core.sizes import is_symbolic
 from jaxq.kernels import integer, pallas, weight_only_accelerator, weight_only_cpu
 from jaxq.kernels.devices import may_be_split
 from jaxq.kernels.matrix import Matrix
@@ -45,6 +46,8 @@ def in_cached_batches(fn: Callable[[Array], Array], x: Array, scratch_bytes: int
 
     A CPU takes a few at a time: large scratch buffers are mapped anew, page by page, on every call.
     """
+    if is_symbolic(*x.shape):
+        return fn(x)
     fitting = [n for n in range(1, min(len(x), _CACHE // scratch_bytes) + 1) if len(x) % n == 0]
     size = max(fitting, default=1)
     if size == len(x) or size * scratch_bytes < _CACHE // 16 or may_be_split(x):
@@ -86,7 +89,7 @@ def _product_of_batch(size: int, mapped: Any, x: Any, w: Matrix) -> tuple[Array,
         shape[axis] *= size
         return leaf.reshape(shape)
 
-    if not size:
+    if size == 0:
         return jnp.zeros((0, stack, m, w.rows), jnp.float32), True
     if axis == 0:
         return product(*jax.tree.map(fold, list(mapped), [x, w])).reshape(size, stack, m, -1), True

@@ -4,8 +4,10 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.core import max_dim
 
 from jaxq.core.granularity import Shape
+from jaxq.core.sizes import at_most, is_symbolic
 
 
 class Window(NamedTuple):
@@ -29,6 +31,10 @@ def padded(x: Array, fill: Array, window: Window) -> Array:
 def _taps(x: Array, axis: int, window: Window) -> list[Array]:
     """For each place in the window along a spatial axis, what it sees of padded `x` at every output."""
     size, stride, gap = (part[axis - 1] for part in (window.size, window.strides, window.dilation))
+    if is_symbolic(x.shape[axis]) and not at_most((size - 1) * gap, x.shape[axis]):  # it may be shorter than the window
+        count = max_dim(x.shape[axis] - (size - 1) * gap - 1 + stride, 0) // stride  # so JAX sees it is not negative
+        starts = stride * jnp.arange(count, dtype=jnp.int32)
+        return [jnp.take(x, starts + at * gap, axis, mode="clip") for at in range(size)]
     return [lax.slice_in_dim(x, at * gap, x.shape[axis] - (size - 1 - at) * gap, stride, axis) for at in range(size)]
 
 

@@ -14,6 +14,8 @@ from jaxq.core.element import element_of
 from jaxq.core.granularity import block_count, split_axis, spread
 from jaxq.core.packing import field
 from jaxq.core.rounding import widen
+from jaxq.core.scales import clamp_scale
+from jaxq.core.sizes import at_most, is_symbolic
 from jaxq.kernels.matrix import Matrix, stacked_dot, total
 
 HALF_PRECISION = jnp.bfloat16, jnp.float16
@@ -24,11 +26,13 @@ _FEWEST_SUMS = 2**15  # with fewer, most of the card would be idle
 
 
 def cuda_product(x: Array, w: Matrix) -> Array:
+    if is_symbolic(w.depth, w.rows):
+        return dot_product(x, w)
     size = math.gcd(w.depth if w.scale is None else w.block, _LONGEST_RUN * w.per_byte(w.depth_axis))
     needs_more_than_a_cast = w.scale is not None or w.packed_axis is not None
     # One row of `[out, in]` gains nothing from a dot, for which XLA before 0.12 copies a layer out of its stack.
     most_rows = _REDUCED_ROWS if needs_more_than_a_cast else int(w.depth_axis == -1)
-    if x.shape[1] <= most_rows and size >= SHORTEST_DOT:
+    if not is_symbolic(x.shape[1]) and x.shape[1] <= most_rows and size >= SHORTEST_DOT:
         return _reduction(widen(x), w, size)
     return dot_product(x, w, on_cuda=True)
 
@@ -37,7 +41,7 @@ def dot_product(x: Array, w: Matrix, on_cuda: bool = False) -> Array:
     if w.dtype.bits > 8:  # only float32 holds such codes
         return float32_product(x, w)
     x = x if x.dtype in HALF_PRECISION else widen(x)
-    if w.scale is not None and x.shape[1] > max(SHORTEST_DOT, w.block // 2):
+    if w.scale is not None and not at_most(x.shape[1], max(SHORTEST_DOT, w.block // 2)):
         return _dequantized(x, w)  # a sum per block would take more bytes than this copy of the weights
     if w.scale is not None and w.block < SHORTEST_DOT:
         return float32_product(x, w)
@@ -54,14 +58,14 @@ def _dequantized(x: Array, w: Matrix) -> Array:
     if x.dtype != jnp.float16:
         return stacked_dot(x, w.values().astype(x.dtype), w.depth_axis, full_precision=False)
     # float16 has a narrow range, so each row's largest weights are brought just under its top.
-    unit = w.scale.max(w.depth_axis, keepdims=True) / 2 ** (15 - w.dtype.bits)
+    unit = clamp_scale(abs(w.scale).max(w.depth_axis, keepdims=True)) / 2 ** (15 - w.dtype.bits)
     values = dataclasses.replace(w, scale=w.scale / unit).values()
     return stacked_dot(x, values.astype(x.dtype), w.depth_axis) * w.as_columns(unit)
 
 
 def _dot_per_block(x: Array, w: Matrix, on_cuda: bool) -> Array:
     """The dots read the codes themselves, which every float type holds exactly. No blocks count as one."""
-    size = w.depth if w.scale is None else min(w.block, w.depth)
+    size = w.depth if w.scale is None or at_most(w.depth, w.block) else w.block
     if on_cuda and w.packed_axis == w.depth_axis == -1 and w.per_byte(-1) == 2 and w.depth % size == 0:
         stored, zero_point = (w.codes, w.zero_point) if w.dtype.signed else (w.codes ^ 0x88, w.zero_point - 8)
         codes = lax.bitcast_convert_type(stored, jnp.int4).reshape(*stored.shape[:2], -1, size)

@@ -12,6 +12,7 @@ from jaxq.core.element import element_of
 from jaxq.core.granularity import block_count, spread
 from jaxq.core.packing import bit_field
 from jaxq.core.rounding import widen
+from jaxq.core.sizes import at_most, is_symbolic
 from jaxq.kernels.devices import may_be_split
 from jaxq.kernels.matrix import Matrix, stacked_dot, total
 
@@ -26,10 +27,11 @@ def cpu_product(x: Array, w: Matrix) -> Array:
     """XLA's CPU dot fuses nothing, so convert the weights in registers or a tile at a time."""
     x = widen(x)
     scale_per_weight = w.scale is not None and math.prod(w.scale.shape[1:]) == w.rows * w.depth
-    if w.rows * w.depth <= _SMALL or x.shape[1] > _TILED_BATCH or scale_per_weight:
+    many_rows = at_most(_TILED_BATCH + 1, x.shape[1])
+    if is_symbolic(w.rows, w.depth) or w.rows * w.depth <= _SMALL or many_rows or scale_per_weight:
         return _converted(x, w)
     unit = 32 if w.scale is None else w.block
-    if x.shape[1] > _UNROLLED_BATCH or unit % 8 or w.depth < unit:
+    if is_symbolic(*x.shape) or x.shape[1] > _UNROLLED_BATCH or unit % 8 or w.depth < unit:
         return _tiled(x, w)
     unrolled = functools.partial(_unrolled, unit=unit)
     product = jax.jit(functools.partial(_by_field, unrolled) if w.packed_axis == w.row_axis else unrolled)

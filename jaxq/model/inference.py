@@ -61,8 +61,9 @@ def _run(program: Program, qmodel: Any, call: Partitioned) -> list[Any]:
 def _result(program: Program, outputs: list[Any], keep_carriers: bool) -> Partitioned:
     if keep_carriers:
         return Partitioned(outputs, program.result)
+    result = program.result.fill(outputs)
     with carriers_are_leaves(False):  # or a quantized cache would come back with a float copy
-        return partition(program.result.fill(outputs), "fn's result")
+        return partition(result, "fn's result")
 
 
 def apply(

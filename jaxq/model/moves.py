@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxq.core.granularity import Granularity, Shape
+from jaxq.core.sizes import is_symbolic
 from jaxq.model.graph import Node
 from jaxq.ops.shape import reshaped_granularity
 
@@ -66,6 +67,8 @@ def moves_of(node: Node) -> list[tuple[Move, ...]] | None:
 
     if name in _SAME_VALUES:
         return [()]
+    if is_symbolic(*before, *after):
+        return None
     if name in _RESHAPES and np.prod(before) == np.prod(after):
         if (order := params["dimensions"] if name == "reshape" else None) is None:
             return [(Move("reshape", before, after),)]

@@ -12,7 +12,7 @@ from jaxq.core.element import element_of
 from jaxq.core.jit import compiled
 from jaxq.core.qparams import QParams
 from jaxq.core.qtensor import QTensor, assemble, codes_of, grid_of
-from jaxq.core.real import real
+from jaxq.core.real import kept_grid, real
 from jaxq.core.ste import from_real, ste_surrogate, to_scaled
 from jaxq.ops.hints import explained
 
@@ -88,15 +88,19 @@ def prelu(
 @compiled
 def _relu(q: QTensor) -> QTensor:
     codes, grid = codes_of(q), grid_of(q)
-    floor = grid.spread(q.shape).zero_point.astype(codes.dtype)
-    return assemble(jnp.maximum(codes, floor), grid, jax.nn.relu(real(q)))
+    full = grid.spread(q.shape)
+    # An optimizer can push a scale below zero, and then the higher codes are the negative values.
+    zero, rising = full.zero_point.astype(codes.dtype), full.scale >= 0
+    floor, ceiling = jnp.where(rising, zero, q.dtype.qmin), jnp.where(rising, q.dtype.qmax, zero)
+    return assemble(jnp.clip(codes, floor, ceiling), grid, jax.nn.relu(real(q)))
 
 
 @compiled
 def _hardtanh(q: QTensor, low: Any, high: Any) -> QTensor:
-    x, grid, low, high = real(q), grid_of(q), real(low), real(high)
+    x, grid, low, high = real(q), kept_grid(q), real(low), real(high)
     full = grid.spread(q.shape)
     floor, ceiling = (codes_of(from_real(jnp.broadcast_to(b, full.counts), full)) for b in (low, high))
+    floor, ceiling = jnp.where(full.scale < 0, ceiling, floor), jnp.where(full.scale < 0, floor, ceiling)
     # No gradient on a bound, like relu at zero.
     float_reference = jnp.where(x <= low, low, jnp.where(x >= high, high, x))
     carrier = ste_surrogate(float_reference, to_scaled(float_reference, grid), grid)
@@ -113,7 +117,7 @@ def _prelu(q: QTensor, weight: Any, out: QParams | None, *, axis: int | None) ->
     else:
         axis = _channel_axis(q.shape, slopes.shape, axis)
         slopes = slopes.reshape([n if i == axis else 1 for i, n in enumerate(q.shape)])
-    return from_real(jnp.where(x >= 0, x, slopes * x), grid_of(q) if out is None else out)
+    return from_real(jnp.where(x >= 0, x, slopes * x), kept_grid(q) if out is None else out)
 
 
 def _channel_axis(shape: tuple[int, ...], weight_shape: tuple[int, ...], axis: int | None) -> int:

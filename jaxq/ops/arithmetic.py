@@ -15,6 +15,7 @@ from jaxq.core.qtensor import QTensor
 from jaxq.core.qtype import QTypeLike
 from jaxq.core.real import integer_parts, real
 from jaxq.core.rounding import divide, finite_rounding_barrier, rounding_barrier
+from jaxq.core.scales import nonzero_scale
 from jaxq.core.ste import from_real, from_scaled
 from jaxq.ops.hints import explained
 
@@ -124,11 +125,12 @@ def _add(a: Any, b: Any, out: QParams | None, alpha: Any, *, subtract: bool = Fa
     grid = fit(out, shape)
     (whole_a, scale_a), (whole_b, scale_b) = integer_parts(a), integer_parts(b)
     scale_a, scale_b, scale_out, factor = lax.stop_gradient((scale_a, scale_b, grid.spread(shape).step, factor))
+    scale_a = nonzero_scale(scale_a)
     # Finite, so that a code at its zero point adds 0 and not NaN.
     b_over_a = jnp.clip(divide(rounding_barrier(factor * scale_b), scale_a), -3e38, 3e38)
     total = whole_a + finite_rounding_barrier(whole_b * b_over_a)
-    total = jnp.where(total > 0, total, np.float32(0)) if relu else total
-    return from_scaled(finite_rounding_barrier(total * divide(scale_a, scale_out)), float_reference, grid)
+    scaled = finite_rounding_barrier(total * divide(scale_a, scale_out))
+    return from_scaled(jnp.where(scaled > 0, scaled, np.float32(0)) if relu else scaled, float_reference, grid)
 
 
 def _add_plain(a: Array, b: Array, alpha: Array | None, subtract: bool) -> Array:

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -32,6 +33,9 @@ def concatenate(
 ) -> QTensor:
     """Join tensors along `axis`. With no output grid every part keeps its own, so nothing is rounded.
 
+    Parts with one per-tensor grid go on sharing it. Under `jit` that shows only if they hold the same arrays,
+    so there pass the grid as `out_scale`.
+
     >>> a, b = jaxq.quantize(jnp.ones(1), 0.5), jaxq.quantize(jnp.ones(2), 0.25)
     >>> jaxq.concatenate([a, b]).scale.tolist()
     [0.5, 0.25, 0.25]
@@ -49,14 +53,31 @@ def concatenate(
     if out is None and not all(isinstance(part, QTensor) and part.dtype == parts[0].dtype for part in parts):
         found = ", ".join(str(part.dtype) for part in parts)
         raise TypeError(f"tensors must be QTensors of one type to keep their grids, got {found}. Pass out_scale.")
-    return _concatenate(parts, out, axis=axis)
+    return _concatenate(parts, out, axis=axis, one_grid=out is None and _share_a_grid(parts, axis))
+
+
+def _share_a_grid(parts: tuple[QTensor, ...], axis: int) -> bool:
+    def are_equal(a: Any, b: Any) -> bool:
+        if a is b or a.shape != b.shape:
+            return a is b
+        values = [checks.readable(leaf, wait=True) for leaf in (a, b)]
+        return values[0] is not None and values[1] is not None and np.array_equal(values[0], values[1])
+
+    # One scale for one row may be a scale per row, as in a stack of layers or a cache that grows.
+    first, is_stack = parts[0], all(part.shape[axis] == 1 for part in parts)
+    if is_stack or any(count != 1 for count in grid_of(first).counts):
+        return False
+    return all(p._static[:3] == first._static[:3] and all(map(are_equal, p._leaves, first._leaves)) for p in parts)
 
 
 @compiled
-def _concatenate(parts: tuple[Any, ...], out: QParams | None, *, axis: int) -> QTensor:
+def _concatenate(parts: tuple[Any, ...], out: QParams | None, *, axis: int, one_grid: bool) -> QTensor:
     float_reference = jnp.concatenate([real(part) for part in parts], axis)
     if out is not None:
         return from_real(float_reference, out)
+    codes = jnp.concatenate([codes_of(part) for part in parts], axis)
+    if one_grid:
+        return assemble(codes, grid_of(parts[0]).spread(parts[0].shape, (axis,)), float_reference)
     if len({grid_of(part).multiplier_bits for part in parts}) > 1:
         raise ValueError(
             "tensors mix a blockwise expansion with another kind of grid, and one tensor cannot hold both. "
@@ -65,7 +86,7 @@ def _concatenate(parts: tuple[Any, ...], out: QParams | None, *, axis: int) -> Q
     # Blocks survive on an axis where all parts agree on them and, along `axis`, none is cut short.
     sizes = [block_sizes(grid_of(part).blocks, float_reference.ndim) for part in parts]
     lost = {i for i, options in enumerate(zip(*sizes)) if len(set(options)) > 1}
-    lost |= {axis} if any(part.shape[axis] % sizes[0][axis] for part in parts[:-1]) else set()
+    lost |= {axis} if any(part.shape[axis] % sizes[0][axis] != 0 for part in parts[:-1]) else set()
     grids = [grid_of(part).spread(part.shape, tuple(lost)) for part in parts]
     lengths = [block_count(part.shape[axis], 1 if axis in lost else sizes[0][axis]) for part in parts]
 
@@ -74,5 +95,4 @@ def _concatenate(parts: tuple[Any, ...], out: QParams | None, *, axis: int) -> Q
         shapes = [(*common[:axis], length, *common[axis + 1 :]) for length in lengths]
         return jnp.concatenate([sharded_like(x, parts[0]) for x in map(jnp.broadcast_to, leaves, shapes)], axis)
 
-    codes = jnp.concatenate([codes_of(part) for part in parts], axis)
     return assemble(codes, jax.tree.map(join, *grids), float_reference)

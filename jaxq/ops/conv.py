@@ -1,26 +1,32 @@
-"""Convolution."""
+"""Convolution, plain and transposed."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxq.core import checks
 from jaxq.core.arguments import Operand, Scale
+from jaxq.core.granularity import Shape
 from jaxq.core.jit import compiled
 from jaxq.core.qtensor import QTensor, grid_of
 from jaxq.core.qtype import QTypeLike
 from jaxq.core.real import real
 from jaxq.core.rounding import rounding_barrier
+from jaxq.core.sizes import at_most, is_symbolic
+from jaxq.core.warn import warn
 from jaxq.kernels.sliding import Window
 from jaxq.ops.conv_lowering import convolve
 from jaxq.ops.dot_lowering import expanded
 from jaxq.ops.epilogue import Activation, Epilogue, as_epilogue, as_factor_operand, as_float, with_gradient_of
 from jaxq.ops.hints import explained
 from jaxq.ops.sharding import with_result_axes
-from jaxq.ops.window_arguments import Padding, Sizes, as_window
+from jaxq.ops.window_arguments import Padding, Sizes, as_window, transposed_padding
 
 _FEW_PIXELS = 64  # above this, dequantizing the kernel is small beside the work
 
@@ -41,6 +47,7 @@ def conv(
     bias: Operand | None = None,
     activation: Activation | None = None,
     out_dtype: QTypeLike | None = None,
+    preferred_element_type: DTypeLike | None = None,
 ) -> Any:
     """A convolution, with the operands and the other arguments of `matmul`. Padding is real zero.
 
@@ -53,52 +60,121 @@ def conv(
     [2.0, 3.0, 3.0, 2.0]
     """
     image, weights = as_factor_operand(x, "x"), as_factor_operand(kernel, "kernel")
-    space, groups = image.ndim - 2, checks.as_int(groups, "groups")
-    misfit = (
-        f"x of shape {image.shape} and kernel of shape {weights.shape} do not fit groups={groups} and "
-        f"dimension_numbers={dimension_numbers}. By default x is [batch, *space, channels] and kernel is "
-        "[*window, channels // groups, features]; for PyTorch's layout pass ('NCHW', 'OIHW', 'NCHW')."
-    )
-    if space < 1 or weights.ndim != image.ndim:
-        raise ValueError(misfit)
-    channels_last = (0, space + 1, *range(1, space + 1))
-    default = lax.ConvDimensionNumbers(channels_last, (space + 1, space, *range(space)), channels_last)
-    layout = lax.conv_dimension_numbers(image.shape, weights.shape, dimension_numbers or default)
-    layout = lax.ConvDimensionNumbers(*map(tuple, layout))
-    _, channels, *lengths = (image.shape[axis] for axis in layout.lhs_spec)
-    features, depth, *size = (weights.shape[axis] for axis in layout.rhs_spec)
-    if groups < 1 or channels != depth * groups or features % groups:
-        raise ValueError(misfit)
-    window = as_window(tuple(lengths), tuple(size), strides, padding, lhs_dilation, rhs_dilation)
-    epilogue = as_epilogue(x, kernel, out_scale, out_zero_point, out_dtype, bias, activation)
+    groups = checks.as_int(groups, "groups")
+    layout = _as_layout(image.shape, weights.shape, dimension_numbers, groups)
+    lengths, size = (tuple(x.shape[axis] for axis in spec[2:]) for x, spec in zip((image, weights), layout))
+    window = as_window(lengths, size, strides, padding, lhs_dilation, rhs_dilation)
+    if isinstance(padding, str) and set(window.input_dilation) != {1}:
+        warn(
+            f"padding={padding!r} pads the dilated input, which gives a smaller result than a transposed convolution. "
+            f"For that, use jaxq.conv_transpose(x, kernel, strides={window.input_dilation}). To keep this result, "
+            f"pass padding={list(window.padding)}."
+        )
+    epilogue = as_epilogue(x, kernel, out_scale, out_zero_point, out_dtype, bias, activation, preferred_element_type)
     return _conv(image, weights, epilogue, window=window, layout=layout, groups=groups)
 
 
+@explained
+def conv_transpose(
+    x: Operand,
+    kernel: Operand,
+    out_scale: Scale | None = None,
+    out_zero_point: ArrayLike | None = None,
+    *,
+    strides: Sizes = 1,
+    padding: str | Sequence[tuple[int, int]] = "SAME",
+    rhs_dilation: Sizes = 1,
+    dimension_numbers: lax.ConvGeneralDilatedDimensionNumbers = None,
+    transpose_kernel: bool = False,
+    bias: Operand | None = None,
+    activation: Activation | None = None,
+    out_dtype: QTypeLike | None = None,
+    preferred_element_type: DTypeLike | None = None,
+) -> Any:
+    """`lax.conv_transpose`, with the operands and the other arguments of `conv`.
+
+    `padding` is `"SAME"`, `"VALID"`, or a `(low, high)` per spatial axis around the dilated input. `transpose_kernel`
+    flips the kernel and swaps its channel axes, as PyTorch and Keras do.
+
+    >>> x, kernel = jaxq.quantize(jnp.array([[[1.0], [2.0]]]), 0.5), jaxq.quantize(jnp.ones((2, 1, 1)), 0.5)
+    >>> jaxq.conv_transpose(x, kernel, strides=2)[0, :, 0].tolist()
+    [1.0, 1.0, 2.0, 2.0]
+    """
+    image, weights = as_factor_operand(x, "x"), as_factor_operand(kernel, "kernel")
+    layout = _as_layout(image.shape, weights.shape, dimension_numbers, None, bool(transpose_kernel))
+    named = isinstance(padding, str) and padding.upper() in ("SAME", "VALID")
+    if not named and np.array(padding, object).ndim != 2:
+        raise ValueError(
+            f"padding must be 'SAME', 'VALID' or a (low, high) pair per spatial axis, got {padding!r}. For a window "
+            "of k, PyTorch's padding=p and output_padding=o are the pair (k - 1 - p, k - 1 - p + o)."
+        )
+    lengths, size = (tuple(x.shape[axis] for axis in spec[2:]) for x, spec in zip((image, weights), layout))
+    window = as_window(lengths, size, strides, 0 if named else padding, 1, rhs_dilation)
+    window = window._replace(strides=window.input_dilation, input_dilation=window.strides)
+    if named:
+        window = window._replace(padding=transposed_padding(window, str(padding).upper()))
+    epilogue = as_epilogue(x, kernel, out_scale, out_zero_point, out_dtype, bias, activation, preferred_element_type)
+    return _conv(image, weights, epilogue, window=window, layout=layout, groups=1, flip=bool(transpose_kernel))
+
+
+def _as_layout(x: Shape, kernel: Shape, numbers: Any, groups: int | None, swap_channels: bool = False) -> Any:
+    """The axes of the operands and the result. `groups` is None for an op that has none."""
+    fix = (
+        "By default x is [batch, *space, channels] and kernel is [*window, channels // groups, features]; for "
+        "PyTorch's layout pass ('NCHW', 'OIHW', 'NCHW')" + (" and transpose_kernel=True" if groups is None else "")
+    )
+    if (space := len(x) - 2) >= 1 and len(kernel) == len(x):
+        channels_last = (0, space + 1, *range(1, space + 1))
+        default = lax.ConvDimensionNumbers(channels_last, (space + 1, space, *range(space)), channels_last)
+        lhs, rhs, out = map(tuple, lax.conv_dimension_numbers(x, kernel, numbers or default))
+        rhs = (rhs[1], rhs[0], *rhs[2:]) if swap_channels else rhs
+        channels, features, depth, count = x[lhs[1]], kernel[rhs[0]], kernel[rhs[1]], 1 if groups is None else groups
+        if count >= 1 and channels == depth * count and features % count == 0:
+            return lax.ConvDimensionNumbers(lhs, rhs, out)
+        if groups is not None and channels and depth and channels % depth == features % (channels // depth or 1) == 0:
+            in_doubt = groups != 1 or (numbers is None and x[1] == kernel[1])
+            fix = f"Pass groups={channels // depth}" + (f". {fix}" if in_doubt else "")
+    options = f"groups={groups} and " * (groups is not None) + f"dimension_numbers={numbers}"
+    raise ValueError(f"x of shape {x} and kernel of shape {kernel} do not fit {options}. {fix}.")
+
+
 @compiled
-def _conv(x: Any, kernel: Any, epilogue: Epilogue, *, window: Window, layout: Any, groups: int) -> Any:
+def _conv(
+    x: Any, kernel: Any, epilogue: Epilogue, *, window: Window, layout: Any, groups: int, flip: bool = False
+) -> Any:
     batch, channels, *space = layout.lhs_spec
     features, depth, *size = layout.rhs_spec
     out_batch, out_features, *out_space = layout.out_spec
+    if flip:
+        kernel = kernel[tuple(slice(None, None, -1 if axis in size else 1) for axis in range(kernel.ndim))]
 
     def in_float(x: Array, kernel: Array, precision: lax.Precision | None = None) -> Array:
-        options = window.strides, window.padding, window.input_dilation, window.dilation, layout, groups
+        padding, gaps = window.padding, window.input_dilation
+        if is_symbolic(*sum(padding, ())):  # which lax's convolution does not take
+            edges = {axis: (*pair, gap - 1) for axis, pair, gap in zip(space, padding, gaps)}
+            x = lax.pad(x, np.float32(0), [edges.get(axis, (0, 0, 0)) for axis in range(x.ndim)])
+            padding, gaps = ((0, 0),) * len(space), (1,) * len(space)
+        options = window.strides, padding, gaps, window.dilation, layout, groups
         return lax.conv_general_dilated(x, kernel, *options, precision=precision)
 
     def product(x: Any, kernel: Any) -> Array:
         floats = real(x), real(kernel)
-        outputs = jax.eval_shape(in_float, *floats).size
-        if not (isinstance(kernel, QTensor) and x.size and outputs):
+        shape = jax.eval_shape(in_float, *floats).shape
+        outputs = math.prod(shape)
+        if not (isinstance(kernel, QTensor) and x.size != 0 and outputs != 0):
             return rounding_barrier(in_float(*floats, lax.Precision.HIGHEST))
         image = x
         # With a grid per pixel, no two terms of a sum share a scale.
         if not isinstance(x, QTensor) or any(grid_of(expanded(x)).counts[axis] != 1 for axis in space):
-            if outputs > _FEW_PIXELS * kernel.shape[features]:
+            if not at_most(outputs, _FEW_PIXELS * kernel.shape[features]):
                 value = rounding_barrier(in_float(*lax.stop_gradient(floats), lax.Precision.HIGHEST))
                 return with_gradient_of(in_float, value, x, kernel)
             image = floats[0] if isinstance(x, QTensor) else as_float(x)
         operands = image.transpose(batch, *space, channels), kernel.transpose(*size, depth, features)
         value = convolve(*lax.stop_gradient(operands), window, groups)
         value = jnp.moveaxis(value, range(x.ndim), (out_batch, *out_space, out_features))
+        if value.shape != shape:  # equal symbolic lengths, written in another way
+            value = lax.pad(value, np.float32(0), [(0, n - m, 0) for m, n in zip(value.shape, shape)])
         return with_gradient_of(in_float, value, x, kernel)
 
     sources: list[list[tuple[int, int]]] = [[] for _ in range(x.ndim)]

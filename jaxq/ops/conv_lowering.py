@@ -1,6 +1,7 @@
 """The value of a channels-last convolution with a quantized kernel, as XLA's own, a product or a sum of taps."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from jaxq.core.granularity import block_count
 from jaxq.core.qtensor import QTensor, assemble, codes_of, grid_of
 from jaxq.core.qtype import qint8
 from jaxq.core.real import integer_parts
@@ -30,12 +32,46 @@ def convolve(x: Any, kernel: QTensor, window: Window, groups: int) -> Array:
     one_scale_per_sum = all(n == 1 for n in grid_of(kernel).counts[:-1])
     if kernel.shape[-2] == 1 and bytes_only and one_scale_per_sum and math.prod(window.size) <= _MOST_UNROLLED_TAPS:
         return _depthwise_conv(x, kernel, window)
+    only_input_dilated = {*window.strides, *window.dilation} == {1} != set(window.input_dilation)
+    if only_input_dilated and groups == 1 and one_scale_per_sum:
+        return _by_phase(x, kernel, window)
     over_patches = functools.partial(_patch_conv, window=window, groups=groups)
     if not (groups == 1 and bytes_only and one_scale_per_sum and grid_of(x).counts[-1] == 1):
         return over_patches(x, kernel)
     suitable = native_conv.by_platform(kernel.shape, window, x.dtype, kernel.dtype)
     native = {name: functools.partial(_native_conv, window=window, sums=sums) for name, sums in suitable.items()}
     return platform.choose(x, kernel, **{"cpu": over_patches, "accelerator": over_patches} | native)
+
+
+def _by_phase(x: QTensor, kernel: QTensor, window: Window) -> Array:
+    """A transposed convolution that multiplies none of the zeros between its inputs.
+
+    Outputs that lie a whole number of gaps apart read the same taps. Each such phase is a run of features of one plain
+    convolution, whose results are then interleaved.
+    """
+    space, gaps, (*_, channels, features) = len(window.size), window.input_dilation, kernel.shape
+    taps, padding, kept = [], [], []
+    for length, size, gap, (low, high) in zip(x.shape[1:], window.size, gaps, window.padding):
+        early, count = (-1 - low) % gap, block_count(size, gap)  # so many outputs too many put the first in phase
+        taps.append(count)
+        padding.append((low // gap, block_count(early + low + high + 2 - size, gap) + count - 2 - low // gap))
+        kept.append(slice(early, early + (length - 1) * gap + low + high + 2 - size))
+
+    grid = grid_of(kernel).spread(kernel.shape)
+    zero_point, filling = grid.zero_point.astype(grid.element.storage), zip(window.size, gaps)
+    codes = jnp.pad(codes_of(kernel) - zero_point, [*((0, -size % gap) for size, gap in filling), (0, 0), (0, 0)])
+    codes = (codes + zero_point).reshape(*itertools.chain(*zip(taps, gaps)), channels, features)
+    phases = range(1, 2 * space, 2)
+    codes = jnp.moveaxis(jnp.flip(codes, phases), phases, range(space + 1, 2 * space + 1)).reshape(*taps, channels, -1)
+    grid = grid.map(lambda leaf: leaf if leaf.size == 1 else jnp.tile(leaf, math.prod(gaps)))
+
+    ones = (1,) * space
+    y = convolve(x, assemble(codes, grid), Window(tuple(taps), ones, tuple(padding), ones, ones), 1)
+    batch, *lengths, _ = y.shape
+    y = jnp.moveaxis(
+        y.reshape(batch, *lengths, *gaps, features), range(space + 1, 2 * space + 1), [i + 1 for i in phases]
+    )
+    return y.reshape(batch, *(n * gap for n, gap in zip(lengths, gaps)), features)[:, *kept]
 
 
 def _native_conv(x: QTensor, kernel: QTensor, window: Window, sums: Callable[..., Array]) -> Array:
@@ -45,7 +81,7 @@ def _native_conv(x: QTensor, kernel: QTensor, window: Window, sums: Callable[...
         *as_signed_bytes(codes_of(kernel), kernel_grid.zero_point, kernel.dtype),
         window,
     )
-    return rounding_barrier(total * rounding_barrier(x_grid.scale * kernel_grid.scale))
+    return rounding_barrier(total * rounding_barrier(x_grid.wide_scale * kernel_grid.wide_scale))
 
 
 def _patch_conv(x: QTensor, kernel: QTensor, window: Window, groups: int) -> Array:
@@ -62,7 +98,7 @@ def _depthwise_conv(x: QTensor, kernel: QTensor, window: Window) -> Array:
     features, grid = kernel.shape[-1], grid_of(x).spread(x.shape)
     codes, zero_point, x_scale = (
         part if part.shape[-1] in (1, features) else jnp.repeat(part, features // x.shape[-1], -1)
-        for part in (codes_of(x), grid.zero_point, grid.scale)
+        for part in (codes_of(x), grid.zero_point, grid.wide_scale)
     )
     whole, kernel_scale = integer_parts(kernel)
     total = depthwise_sum(codes, zero_point, whole.astype(jnp.int32).reshape(-1, features), window)

@@ -10,6 +10,7 @@ from jaxq.core.element import element_of
 from jaxq.core.granularity import Shape, block_sizes
 from jaxq.core.qtensor import QTensor, codes_of, grid_of, packing_of, stored_codes
 from jaxq.core.rounding import rounding_barrier
+from jaxq.core.sizes import at_most
 from jaxq.kernels import platform
 from jaxq.kernels.matrix import Matrix
 from jaxq.kernels.requantize import scaled_sums
@@ -77,12 +78,13 @@ def contract(a: Any, b: Any, dimensions: Dimensions) -> Array:
     a_free, b_free = free_axes(a.ndim, a_contracted, a_batch), free_axes(b.ndim, b_contracted, b_batch)
     a_shape, b_shape = [a.shape[axis] for axis in a_free], [b.shape[axis] for axis in b_free]
     shape = (*(a.shape[axis] for axis in a_batch), *a_shape, *b_shape)
-    if not (a.size and b.size):
+    if 0 in (a.size, b.size):
         return jnp.zeros(shape, jnp.float32)
     both = isinstance(a, QTensor) and isinstance(b, QTensor)
     left, right = (a, a_batch, a_free, a_contracted), (b, b_batch, b_free, b_contracted)
     # Kernels want the weights on the right, and are slow for a result with few columns.
-    swap = math.prod(b_shape) < min(math.prod(a_shape), 8) if both else isinstance(a, QTensor)
+    rows, columns = math.prod(a_shape), math.prod(b_shape)
+    swap = at_most(columns, 7) and at_most(columns + 1, rows) if both else isinstance(a, QTensor)
     (x, *x_axes), (w, *w_axes) = (right, left) if swap else (left, right)
 
     weights, scale = _as_matrix(expanded(w) if both else w, *w_axes)

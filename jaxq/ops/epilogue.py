@@ -1,7 +1,8 @@
 """What contractions share: their operands, and the bias, activation and requantization that follow."""
 
+import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -20,10 +21,13 @@ from jaxq.kernels.requantize import output_codes
 Activation: TypeAlias = Callable[[Array], Array]
 
 
-class Epilogue(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Epilogue:
     bias: Any
     activation: Any  # a pytree, so that a module's arrays are traced
     out: QParams | None
+    float_type: Any = dataclasses.field(metadata={"static": True})  # of a result with no grid
 
     def __call__(self, total: Array, channel_axis: int | None = None) -> Any:
         """`total` is behind a rounding barrier. A vector `bias` runs along `channel_axis`, if given, or broadcasts."""
@@ -42,7 +46,7 @@ class Epilogue(NamedTuple):
         if self.activation is not None:
             total = widen(self.activation(total))
         if self.out is None:
-            return total if self.activation is None else rounding_barrier(total)
+            return (total if self.activation is None else rounding_barrier(total)).astype(self.float_type)
         grid = fit(self.out, total.shape)
         q = from_real(rounding_barrier(total), grid)
         return assemble(output_codes(codes_of(q), total, grid), grid, grad_carrier_of(q))
@@ -55,19 +59,27 @@ def as_factor_operand(value: Any, name: str) -> Any:
     return value
 
 
-def as_epilogue(a: Any, b: Any, scale: Any, zero_point: Any, dtype: Any, bias: Any, activation: Any) -> Epilogue:
-    if activation is not None:
-        if not callable(activation) or str(getattr(activation, "__module__", "")).startswith("jaxq."):
-            raise TypeError(f"activation must be a float function such as jax.nn.relu, got {activation!r}.")
-        if any(map(callable, jax.tree.leaves(activation))):
-            activation = jax.tree_util.Partial(activation)
+def as_float_function(fn: Any, name: str) -> Any:
+    """`fn` as a pytree."""
+    if not callable(fn) or str(getattr(fn, "__module__", "")).startswith("jaxq."):
+        raise TypeError(f"{name} must be a float function such as jax.nn.relu, got {fn!r}.")
+    return jax.tree_util.Partial(fn) if any(map(callable, jax.tree.leaves(fn))) else fn
+
+
+def as_epilogue(
+    a: Any, b: Any, scale: Any, zero_point: Any, dtype: Any, bias: Any, activation: Any, float_type: Any
+) -> Epilogue:
+    activation = None if activation is None else as_float_function(activation, "activation")
+    if float_type is not None and scale is not None:
+        raise ValueError("preferred_element_type is for a float result, but out_scale asks for codes. Pass only one.")
+    float_type = checks.as_float_type(jnp.float32 if float_type is None else float_type, "preferred_element_type")
     if len(getattr(scale, "shape", ())) == 1 and scale.size > 1:
         raise ValueError(
             f"out_scale is a vector of shape {scale.shape}. Pass a bias as bias=, "
             "or name the axis of the scales, as in QParams(scale, axis=-1)."
         )
     bias = None if bias is None else as_operand(bias, "bias")
-    return Epilogue(bias, activation, output_qparams(scale, zero_point, dtype, a, b))
+    return Epilogue(bias, activation, output_qparams(scale, zero_point, dtype, a, b), float_type)
 
 
 def with_gradient_of(float_reference: Callable[[Array, Array], Array], value: Array, a: Any, b: Any) -> Array:

@@ -66,7 +66,8 @@ def _quantize(x: Array, *, named: Granularity, dtype: QType, bits: int) -> QTens
     counts, blocks = named.layout(x.shape)
     grid = range_grid(*finite_range(x, counts, blocks), dtype, True, blocks)
     others = tuple(axis for axis in range(x.ndim) if axis not in named.axes)
-    channel, multiplier = TwoLevelScales(bits).encode(grid.scale, others)
+    channel = TwoLevelScales(bits).channel_scale(grid.scale.max(others, keepdims=True, initial=0))
+    multiplier = TwoLevelScales(bits).multiplier(grid.scale, channel)
     return from_real(widen(x), grid._replace(scale=channel, multiplier=multiplier, multiplier_bits=bits))
 
 

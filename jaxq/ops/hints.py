@@ -33,6 +33,8 @@ _ATTRIBUTES = _by_name(
         "detach": "Use jax.lax.stop_gradient(q)",
         "backward grad requires_grad requires_grad_": "Use jax.grad on a function of the floats that made it",
         "add add_ sub sub_ mul mul_ matmul mean relu relu_": "Ops are functions with a new result, as in jaxq.{op}(q)",
+        "sigmoid tanh": "Use jaxq.elementwise(jax.nn.{op}, q, out_scale)",
+        "softmax split": "Use jaxq.{op}(q, ...)",
         "clamp clamp_": "Use jaxq.hardtanh(q, low, high)",
     }
 )
@@ -45,12 +47,13 @@ _RENAMED_KEYWORDS = {
     "kernel_size": "window",
     "stride": "strides",
     "dilation": "rhs_dilation",
+    "size": "shape",
+    "mode": "method",
 }
 _KEYWORDS = _by_name(
     {
         "inplace out": "Arrays are immutable: use the result, and jax.jit(op, donate_argnums=0) to reuse a buffer",
         "symmetric qscheme method": "Pass a grid from jaxq.choose_qparams(x, dtype, symmetric=..., method=...)",
-        "ceil_mode": "Pad the high side, as in padding=[(0, 1), (0, 1)]",
         "quant_min quant_max reduce_range": "The type sets the range, as in dtype=jaxq.QType(7)",
     }
 )
@@ -96,7 +99,7 @@ REFUSED_OPERATORS = {
             "truediv": "A QTensor has no `/`. Use q * (1 / x), or jaxq.dequantize(q) / x.",
             "neg": "A QTensor has no unary `-`. Use -1 * q, or jaxq.mul(q, -1, out_scale) for a QTensor.",
             "rtruediv pow abs lt le gt ge float int": "A QTensor never dequantizes silently. Use jaxq.dequantize(q).",
-            "setitem": "A QTensor is immutable. Use jaxq.quantize(jaxq.dequantize(q).at[i].set(value), q.qparams).",
+            "setitem": "A QTensor is immutable. Use q = q.at[i].set(value).",
         }
     ).items()
 }

@@ -4,7 +4,7 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxq.core import checks
 from jaxq.core.arguments import Operand, Scale
@@ -31,11 +31,13 @@ def matmul(
     bias: Operand | None = None,
     activation: Activation | None = None,
     out_dtype: QTypeLike | None = None,
+    preferred_element_type: DTypeLike | None = None,
 ) -> Any:
     """`activation(a @ b + bias)`: a QTensor on the output grid or, with none, float32.
 
     Two QTensors of up to 16 bits multiply as integers, and the sum never wraps. A float operand with a
     quantized one is weight-only. `bias` is float or a QTensor, and `activation` is a float function.
+    `preferred_element_type` is another type for a float result, such as bfloat16. It is rounded to it last.
 
     >>> a = jaxq.QTensor(jnp.array([[250, 250]], jnp.uint8), 1.0)
     >>> b = jaxq.QTensor(jnp.array([[120], [120]], jnp.int8), 1.0)
@@ -50,7 +52,7 @@ def matmul(
         )
     rows, columns = "m" * (left.ndim > 1), "n" * (right.ndim > 1)
     subscripts = f"...{rows}k,...k{columns}->...{rows}{columns}"
-    epilogue = as_epilogue(a, b, out_scale, out_zero_point, out_dtype, bias, activation)
+    epilogue = as_epilogue(a, b, out_scale, out_zero_point, out_dtype, bias, activation, preferred_element_type)
     return _contract_labelled(left, right, epilogue, parse(subscripts, left.shape, right.shape))
 
 
@@ -64,6 +66,7 @@ def dot_general(
     bias: Operand | None = None,
     activation: Activation | None = None,
     out_dtype: QTypeLike | None = None,
+    preferred_element_type: DTypeLike | None = None,
 ) -> Any:
     """`lax.dot_general`, with the operands and the other arguments of `matmul`.
 
@@ -91,7 +94,7 @@ def dot_general(
     a_labels = tuple(range(left.ndim))
     b_labels = tuple(a_axes[b_axes.index(i)] if i in b_axes else left.ndim + i for i in range(right.ndim))
     result = a_axes[count:] + tuple(label for label in a_labels + b_labels if label not in a_axes)
-    epilogue = as_epilogue(a, b, out_scale, out_zero_point, out_dtype, bias, activation)
+    epilogue = as_epilogue(a, b, out_scale, out_zero_point, out_dtype, bias, activation, preferred_element_type)
     return _contract_labelled(left, right, epilogue, Labels(a_labels, b_labels, result))
 
 
@@ -105,6 +108,7 @@ def einsum(
     bias: Operand | None = None,
     activation: Activation | None = None,
     out_dtype: QTypeLike | None = None,
+    preferred_element_type: DTypeLike | None = None,
 ) -> Any:
     """`jnp.einsum` of two operands, with the other arguments of `matmul`.
 
@@ -115,7 +119,7 @@ def einsum(
     if not isinstance(subscripts, str):
         raise TypeError(f"subscripts must be a string such as 'bk,kn->bn', got {type(subscripts).__name__}.")
     left, right = as_factor_operand(a, "a"), as_factor_operand(b, "b")
-    epilogue = as_epilogue(a, b, out_scale, out_zero_point, out_dtype, bias, activation)
+    epilogue = as_epilogue(a, b, out_scale, out_zero_point, out_dtype, bias, activation, preferred_element_type)
     return _contract_labelled(left, right, epilogue, parse(subscripts, left.shape, right.shape))
 
 
@@ -143,7 +147,8 @@ def _without_repeats(x: Any, labels: list[Any]) -> tuple[Any, list[Any]]:
     distinct = list(dict.fromkeys(labels))
     if distinct == labels:
         return x, labels
-    indices = jnp.indices([x.shape[labels.index(label)] for label in distinct], jnp.int32, sparse=True)
+    ranges = (jnp.arange(x.shape[labels.index(label)], dtype=jnp.int32) for label in distinct)
+    indices = jnp.meshgrid(*ranges, indexing="ij", sparse=True)
     return x[tuple(indices[distinct.index(label)] for label in labels)], distinct
 
 

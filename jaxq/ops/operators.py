@@ -5,7 +5,7 @@ from typing import Any
 from jaxq.card import card
 from jaxq.core import checks
 from jaxq.core.qtensor import QTensor
-from jaxq.ops import arithmetic, hints, indexing, matmul, shape
+from jaxq.ops import arithmetic, hints, indexing, matmul, shape, writes
 
 
 def _unwrapped(args: tuple[Any, ...], name: str) -> tuple[int, ...]:
@@ -27,6 +27,9 @@ _METHODS = {
     "reshape": reshape,
     "transpose": transpose,
     "T": property(transpose, doc="The axes reversed."),
+    "at": property(
+        writes.At, doc="`q.at[index].set(values)` writes floats or a QTensor, as `dynamic_update_slice` does."
+    ),
     "_repr_html_": card,
     "__getattr__": hints.missing_attribute,
     "__getitem__": indexing.getitem,

@@ -82,9 +82,7 @@ def dequantize(q: QTensor, dtype: DTypeLike = jnp.float32) -> Array:
     >>> jaxq.dequantize(jaxq.QTensor(jnp.array([5, 1], jnp.uint8), 0.5, 3)).tolist()
     [1.0, -1.0]
     """
-    if isinstance(dtype, QType) or checks.torch_fix(dtype) or not jnp.issubdtype(dtype, jnp.floating):
-        raise TypeError(f"dtype must be a float type such as jnp.float32, got {dtype!r}. For codes use int_repr.")
-    return _dequantize(as_qtensor(q), dtype=jnp.dtype(dtype))
+    return _dequantize(as_qtensor(q), dtype=checks.as_float_type(dtype, "dtype"))
 
 
 def requantize(

@@ -15,6 +15,7 @@ from jaxq.core.grid import Grid
 from jaxq.core.jit import compiled
 from jaxq.core.packing import Packing, choose_packing, pack_codes
 from jaxq.core.qtensor import QTensor, assemble, codes_of, grad_carrier_of, grid_of, packing_of, stored_codes
+from jaxq.core.sizes import at_most, is_symbolic
 from jaxq.ops.sharding import sharded_like
 
 
@@ -57,8 +58,8 @@ def _transpose(q: QTensor, *, order: Shape) -> QTensor:
 
 def reshape(q: QTensor, shape: Shape) -> QTensor:
     known = math.prod(n for n in shape if n != -1)
-    full = tuple(q.size // known if n == -1 and known else n for n in shape)
-    if shape.count(-1) > 1 or min(full, default=0) < 0 or math.prod(full) != q.size:
+    full = tuple(q.size // known if n == -1 and known != 0 else n for n in shape)
+    if shape.count(-1) > 1 or any(at_most(n, -1) for n in full) or math.prod(full) != q.size:
         raise ValueError(f"Cannot reshape a QTensor of shape {q.shape} to {shape}. Keep its {q.size} values.")
     return q if full == q.shape else _reshape(q, shape=full)
 
@@ -68,37 +69,39 @@ def _matching_axes(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int
     left, right = ([axis for axis, n in enumerate(shape) if n != 1] for shape in (old, new))
     while left:
         olds, news = [left.pop(0)], [right.pop(0)]
-        while excess := math.prod(old[i] for i in olds) - math.prod(new[i] for i in news):
-            (news if excess > 0 else olds).append((right if excess > 0 else left).pop(0))
+        while (before := math.prod(old[i] for i in olds)) != (after := math.prod(new[i] for i in news)):
+            # Symbolic lengths may show which is the shorter only by dividing the other.
+            is_longer = not left or at_most(after, before) or (right and before % after == 0)
+            (news if is_longer else olds).append((right if is_longer else left).pop(0))
         yield olds, news
 
 
 def reshaped_granularity(shape: Shape, counts: Shape, blocks: Blocks, new_shape: Shape) -> Granularity | None:
     """That of a reshaped tensor with `counts` scales, or None if values that share a scale would be scattered."""
     sizes, new_sizes = block_sizes(blocks, len(shape)), {}
-    for olds, news in _matching_axes(shape, new_shape) if math.prod(shape) else ():
+    for olds, news in _matching_axes(shape, new_shape) if 0 not in shape else ():
         if not (varying := [axis for axis in olds if counts[axis] != 1]):
             continue
         last = varying[-1]
-        if last != olds[0] and shape[last] % sizes[last]:
+        if last != olds[0] and shape[last] % sizes[last] != 0:
             return None
         # Flattened, these axes have one scale per `run` values.
         run = sizes[last] * math.prod(shape[axis] for axis in olds if axis > last)
         for axis in reversed(news):
             if run % new_shape[axis] == 0:
                 run //= new_shape[axis]
-            elif new_shape[axis] % run == 0 or axis == news[0]:
+            elif not is_symbolic(run) and (new_shape[axis] % run == 0 or axis == news[0]):
                 new_sizes[axis], run = run, 1
             else:
                 return None
     found = Granularity.of_sizes(new_sizes)
-    return None if math.prod(found.layout(new_shape)[0]) == math.prod(shape) > math.prod(counts) else found
+    return None if math.prod(found.layout(new_shape)[0]) == math.prod(shape) != math.prod(counts) else found
 
 
 @compiled
 def _reshape(q: QTensor, *, shape: Shape) -> QTensor:
     grid = grid_of(q)
-    if not q.size:  # no value is left to describe, so one scale will do
+    if q.size == 0:  # no value is left to describe, so one scale will do
         grid = grid.map(lambda leaf: jnp.full((1,) * len(shape), leaf.ravel()[0] if leaf.size else 1, leaf.dtype))
         return moved(q, lambda x: x.reshape(shape), grid._replace(blocks=()))
     if (granularity := reshaped_granularity(q.shape, grid.counts, grid.blocks, shape)) is None:

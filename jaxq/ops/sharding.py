@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 from jax import Array
@@ -11,6 +11,8 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionS
 from jaxq.core.arguments import as_qtensor
 from jaxq.core.granularity import block_sizes
 from jaxq.core.qtensor import QTensor, grid_of, packing_of, stored_codes, unflatten_qtensor
+
+T = TypeVar("T")
 
 
 def _names(entry: Any) -> tuple[Any, ...]:
@@ -88,6 +90,16 @@ def sharded_like(leaf: Array, q: QTensor) -> Array:
     if not any(sharding.spec):
         return leaf
     return jax.sharding.reshard(leaf, sharding.update(spec=_leaf_spec(sharding.spec, leaf)))
+
+
+def keeping_sharding(update: Callable[..., T], arrays: T, *others: Any) -> T:
+    """`update(arrays, *others)`, sharded as `arrays` were. On an explicit mesh, the layout inside is left to XLA."""
+    meshes = [mesh for x in jax.tree.leaves((arrays, others)) if (mesh := jax.typeof(x).sharding.mesh).explicit_axes]
+    if not meshes:
+        return update(arrays, *others)
+    specs = jax.tree.map(lambda x: jax.typeof(x).sharding.spec, arrays)
+    with jax.sharding.use_abstract_mesh(meshes[0]):
+        return jax.sharding.auto_axes(update, axes=meshes[0].explicit_axes, out_sharding=specs)(arrays, *others)
 
 
 def with_result_axes(fn: Callable[..., Array], operands: Sequence[Any], sources: list[list[tuple[int, int]]]) -> Array:

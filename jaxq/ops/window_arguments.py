@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from jax import lax
+from jax.core import max_dim
 
 from jaxq.core import checks
 from jaxq.core.granularity import Shape
@@ -34,11 +35,28 @@ def as_window(
         entries = padding if isinstance(padding, tuple | list) else [padding] * count
         pairs = [checks.as_ints(p if isinstance(p, tuple | list) else (p, p), "padding") for p in entries]
     elif padding.upper() in ("SAME", "SAME_LOWER", "VALID"):
-        dilated = [[max((n - 1) * gap + 1, 0) for n, gap in zip(*pair)] for pair in ((lengths, gaps), (size, dilation))]
+        dilated = [
+            [max_dim((n - 1) * gap + 1, 0) for n, gap in zip(*pair)] for pair in ((lengths, gaps), (size, dilation))
+        ]
         pairs = lax.padtype_to_pads(dilated[0], dilated[1], strides, padding.upper())
     if [len(pair) for pair in pairs] != [2] * count:
         raise ValueError(
             f"padding must be 'SAME', 'SAME_LOWER', 'VALID', an int, or {count} ints or (low, high) pairs, "
             f"got {padding!r}."
         )
-    return Window(size, strides, tuple((int(low), int(high)) for low, high in pairs), gaps, dilation)
+    return Window(size, strides, tuple((low, high) for low, high in map(_as_pair, pairs)), gaps, dilation)
+
+
+def _as_pair(pair: Any) -> Shape:
+    return checks.as_ints(tuple(pair), "padding")
+
+
+def transposed_padding(window: Window, name: str) -> tuple[tuple[int, int], ...]:
+    """What `lax.conv_transpose` means by "SAME" and "VALID"."""
+    pairs = []
+    for size, stride, gap in zip(window.size, window.input_dilation, window.dilation):
+        reach = (size - 1) * gap + 1
+        total = reach + stride - 2 + (max(reach - stride, 0) if name == "VALID" else 0)
+        low = reach - 1 if name == "VALID" or stride >= reach else -(-total // 2)
+        pairs.append((low, total - low))
+    return tuple(pairs)

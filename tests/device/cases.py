@@ -101,6 +101,50 @@ def elementwise_cases():
     yield "mean", case(lambda q: jaxq.mean(q, (1, 2)), lambda v: v.mean((1, 2)), a)
 
 
+def layer_cases():
+    a, b = tensor(1, SHAPE), tensor(2, SHAPE, quint4, axis=3, packed=True)
+    for name, q in ("a table", a), ("per channel", b):
+        yield f"elementwise, {name}", onto_a_grid(functools.partial(jaxq.elementwise, jnp.tanh), np.tanh, q)
+    yield (
+        "softmax",
+        onto_a_grid(lambda q, out: jaxq.softmax(q, 2, out), lambda v: np.exp(v) / np.exp(v).sum(2, keepdims=True), a),
+    )
+    for mode in "constant", "reflect":
+        yield f"pad, {mode}", case(*(functools.partial(f, pad_width=2, mode=mode) for f in (jaxq.pad, np.pad)), b)
+    yield "split", case(lambda q: jaxq.split(q, [3], 3)[1], lambda v: v[..., 3:], b)
+    yield "resize, nearest", case(lambda q: jaxq.resize(q, (3, 111, 41, 7)), lambda v: v.repeat(3, 1), b)
+    yield (
+        "resize, linear",
+        case(
+            lambda q: jaxq.resize(q, (3, 37, 20, 7), "linear", antialias=False),
+            lambda v: np.apply_along_axis(lambda row: np.interp(np.arange(20) * 2.05 + 0.525, range(41), row), 2, v),
+            a,
+        ),
+    )
+    yield (
+        "conv_transpose",
+        case(
+            lambda x, kernel: jaxq.conv_transpose(x, kernel, strides=2),
+            lambda x, kernel: oracle.conv(x, kernel, [(2, 2)] * 2, lhs_dilation=2),
+            tensor(0, (2, 5, 7, 32), quint8),
+            tensor(1, (4, 4, 32, 9), axis=3),
+        ),
+    )
+
+    def written(cache, tokens):
+        cache = cache.copy()
+        cache[:, 5:7] = tokens
+        return cache
+
+    for dtype in qint8, quint4:
+        operands = [tensor(seed, (3, n, 40), dtype, axis=(0, 1), packed=True) for seed, n in ((0, 37), (1, 2))]
+        yield (
+            f"dynamic_update_slice, {dtype}",
+            case(lambda *q: jaxq.dynamic_update_slice(*q, (0, 5, 0)), written, *operands),
+        )
+        yield f"a write to a {dtype} cache", case(lambda q, new: q.at[:, np.array([5, 6])].set(new), written, *operands)
+
+
 def product(subscripts, x, w, make=case, **options):
     return make(
         functools.partial(jaxq.einsum, subscripts),
@@ -221,4 +265,12 @@ def gradient_cases():
     yield "gradient of learned scales", case(learned, lambda *v: scale_gradient(*v).sum(1), *operands, tolerance=1e-5)
 
 
-GROUPS = elementwise_cases, integer_product_cases, weight_only_cases, convolution_cases, gradient_cases, pallas_cases
+GROUPS = (
+    elementwise_cases,
+    layer_cases,
+    integer_product_cases,
+    weight_only_cases,
+    convolution_cases,
+    gradient_cases,
+    pallas_cases,
+)

@@ -1,3 +1,5 @@
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -127,3 +129,17 @@ def test_gradients_are_those_of_fake_quantization(groups):
 def test_bad_input(options, message):
     with pytest.raises(ValueError, match=message):
         jaxq.conv(tensor(0, (1, 5, 5, 2))[0], tensor(1, (3, 3, 2, 4))[0], **options)
+
+
+def test_parts_of_one_grid_are_joined_on_it_and_convolved_as_integers():
+    (q, values), (kernel, weights) = tensor(0, (1, 5, 4), exact=True), tensor(1, (3, 8, 2), axis=2, exact=True)
+
+    def fn(q, kernel):
+        return jaxq.conv(jaxq.concatenate([q, q], -1), kernel)
+
+    np.testing.assert_array_equal(fn(q, kernel), oracle.conv(np.tile(values, 2), weights, [(1, 1)]))
+    text = jax.jit(fn).lower(q, kernel).compiler_ir("hlo").as_hlo_text()
+    assert " dot(" in text and not re.search(r"= f32\[[^=]* (dot|convolution)\(", text)
+    assert jaxq.concatenate([q, q]).scale.shape == (2, 1, 1)  # a stack, to scan over
+    assert jaxq.concatenate([q, jaxq.relu(q)], -1).scale.shape == ()
+    assert jaxq.concatenate([q, jaxq.requantize(q, 1.0)], -1).scale.shape == (1, 1, 8)

@@ -287,3 +287,22 @@ def test_accelerators_get_aligned_signed_byte_dots(platform):
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call(tensor(0, (2, 3))[0])
+
+
+def test_a_bfloat16_carry_stays_bfloat16():
+    (w, values), (x, x_values) = tensor(0, (2, 16, 16), axis=(0, 2)), floats(1, (3, 16), jnp.bfloat16)
+    options = {"preferred_element_type": jnp.bfloat16}
+    found, _ = jax.lax.scan(lambda x, w: (jaxq.matmul(x, w, **options), None), x, jaxq.batched(w))
+    expected = (x_values @ values[0]).astype(jnp.bfloat16).astype(float) @ values[1]
+    np.testing.assert_allclose(found.astype(np.float32), expected, rtol=2**-8)
+    others = (
+        lambda: jaxq.einsum("mk,kn", x, w[0], **options),
+        lambda: jaxq.dot_general(w, w, (((2,), (1,)), ((), ())), **options),
+        lambda: jaxq.conv(w, w, **options),
+        lambda: jaxq.conv_transpose(w, w, **options),
+    )
+    assert [jax.eval_shape(product).dtype for product in others] == [jnp.bfloat16] * 4
+    with pytest.raises(ValueError, match="out_scale asks for codes"):
+        jaxq.matmul(x, w, 0.1, **options)
+    with pytest.raises(TypeError, match="preferred_element_type must be a float type"):
+        jaxq.matmul(w, w, preferred_element_type=jnp.int32)

@@ -29,6 +29,11 @@ OPS = {
     "leaky_relu": lambda q, x, s: jaxq.leaky_relu(q, s),
     "prelu": lambda q, x, s: jaxq.prelu(q, np.ones(3)),
     "concatenate": lambda q, x, s: jaxq.concatenate([q, q]),
+    "elementwise": lambda q, x, s: jaxq.elementwise(jax.nn.gelu, q, s),
+    "softmax": lambda q, x, s: jaxq.softmax(q, -1, s),
+    "pad": lambda q, x, s: jaxq.pad(q, 1),
+    "resize": lambda q, x, s: jaxq.resize(q, (8, 5), "linear", s),
+    "write": lambda q, x, s: q.at[np.array([0, 2])].set(s),
     "shape": lambda q, x, s: jaxq.batched(q[np.array([1, 0]), 1:].T.reshape(-1)),
 }
 

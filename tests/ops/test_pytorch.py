@@ -102,3 +102,65 @@ def test_a_float_alpha_with_integers_is_refused_by_both():
 def test_a_torch_tensor_is_named():
     with pytest.raises(TypeError, match=r"\.detach\(\)\.numpy\(\)"):
         jaxq.quantize(torch.ones(2))
+
+
+IMAGE = np.random.default_rng(1).integers(0, 256, (2, 3, 7, 8), np.uint8)
+
+
+def test_unary_functions_on_every_code():
+    (ours, theirs), x, functional = both(B[:1], 0.073, 120), (B[:1] - 120.0) * 0.073, torch.nn.functional
+    for fn, expected, exact in [
+        (jax.nn.sigmoid, torch.sigmoid(theirs), torch.sigmoid),
+        (jax.numpy.tanh, torch.tanh(theirs), torch.tanh),
+        (jax.nn.hard_swish, torch.ops.quantized.hardswish(theirs, 0.04, 10), functional.hardswish),
+        (lambda x: jax.nn.gelu(x, approximate=False), functional.gelu(theirs), functional.gelu),
+    ]:
+        found = jaxq.elementwise(fn, ours, expected.q_scale(), expected.q_zero_point())
+        assert_equal_off_ties(found, expected, exact(torch.tensor(x)).numpy() / expected.q_scale())
+
+
+def test_softmax():
+    ours, theirs = both(IMAGE, 0.05, 120)
+    exact = torch.softmax(theirs.dequantize().double(), 1).numpy()
+    assert_equal_off_ties(jaxq.softmax(ours, 1, 0.005), torch.ops.quantized.softmax(theirs, 1, 0.005, 0), exact / 0.005)
+
+
+@pytest.mark.parametrize("mode, name", [("constant", "constant"), ("edge", "replicate"), ("reflect", "reflect")])
+def test_pad_and_split(mode, name):
+    ours, theirs = both(IMAGE, 0.125, 120)
+    found = jaxq.split(jaxq.pad(ours, [(0, 0), (0, 0), (3, 0), (1, 2)], mode), 2, axis=2)
+    theirs = theirs.dequantize() if mode == "edge" else theirs  # it has no quantized kernel
+    for part, expected in zip(found, torch.nn.functional.pad(theirs, (1, 2, 3, 0), name).chunk(2, 2), strict=True):
+        assert_array_equal(jaxq.dequantize(part), expected.dequantize())
+
+
+@pytest.mark.parametrize("size", [(14, 16), (4, 11)])
+def test_resize(size):
+    (ours, theirs), interpolate = both(IMAGE, 0.05, 120), torch.nn.functional.interpolate
+    assert_array_equal(
+        jaxq.resize(ours, (2, 3, *size)).int_repr, interpolate(theirs, size, mode="nearest-exact").int_repr()
+    )
+    found = jaxq.resize(ours, (2, 3, *size), "linear", antialias=False).int_repr
+    assert_allclose(found, interpolate(torch.tensor(IMAGE).double(), size, mode="bilinear"), atol=0.5 + 1e-9)
+    assert_allclose(np.int32(found), interpolate(theirs, size, mode="bilinear").int_repr(), atol=1)
+
+
+def test_conv_transpose_with_the_padding_that_its_message_gives():
+    (ours, theirs), k, p, o = both(IMAGE, 0.125, 120), 3, 1, 1
+    kernel = np.random.default_rng(2).integers(-127, 128, (3, 5, k, k), np.int8)
+    options = {"strides": 2, "dimension_numbers": ("NCHW", "OIHW", "NCHW"), "transpose_kernel": True}
+    with pytest.raises(ValueError, match=r"\(k - 1 - p, k - 1 - p \+ o\)"):
+        jaxq.conv_transpose(ours, kernel, padding=p, **options)
+    found = jaxq.conv_transpose(ours, jaxq.QTensor(kernel, 1.0), padding=[(k - 1 - p, k - 1 - p + o)] * 2, **options)
+    assert_array_equal(found, torch.conv_transpose2d(theirs.dequantize(), torch.tensor(kernel).float(), None, 2, p, o))
+
+
+@pytest.mark.parametrize("size, stride, padding", [(2, 2, 0), (3, 2, 1), (2, 2, 1)])
+def test_ceil_mode(size, stride, padding):
+    (ours, theirs), functional, window = both(IMAGE, 0.05, 120), torch.nn.functional, (1, 1, size, size)
+    expected = functional.max_pool2d(theirs, size, stride, padding, ceil_mode=True)
+    assert_array_equal(jaxq.max_pool(ours, window, stride, padding, ceil_mode=True).int_repr, expected.int_repr())
+    for counted in True, False:
+        exact = functional.avg_pool2d(torch.tensor(IMAGE - 120.0), size, stride, padding, True, counted)
+        found = jaxq.avg_pool(ours, window, stride, padding, ceil_mode=True, count_include_pad=counted)
+        assert_array_equal(found.int_repr, exact.round() + 120)

@@ -5,6 +5,7 @@ import dataclasses
 import math
 from collections.abc import Collection, Mapping
 
+from jaxq.core.sizes import is_symbolic
 from jaxq.model.graph import Graph, Node, Value
 from jaxq.model.moves import View, stored_layout
 from jaxq.model.origins import Computed, Origin
@@ -75,7 +76,8 @@ class _Assigner:
         is_view, is_kernel = path is not None and path not in self.state, side == 1 and product.name != "dot_general"
         batch_of_one = len(shape) > 2 and shape[0] == 1  # as learned queries are, when broadcast to the example
         known = path is not None and self.known.get(path, False)
-        return is_view, origin is not None, is_kernel, known, not batch_of_one, math.prod(shape), side
+        size = 0 if is_symbolic(*shape) else math.prod(shape)
+        return is_view, origin is not None, is_kernel, known, not batch_of_one, size, side
 
     def site(self, product: Node, counters: tuple[Value, ...], opaque: str | None) -> Site | None:
         side, candidates = max(0, 1, key=lambda side: self.likeness_to_weight(product, side)), self.found.candidates

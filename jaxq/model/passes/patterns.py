@@ -55,7 +55,7 @@ def function_of_one_value(run: list[Node], around: Surroundings) -> Matches:
     source = next((value for node in run for value in node.inputs if value in around.activations), None)
     if source is None or not source.is_float:
         return
-    x, known = _samples(tuple(min(n, 2) for n in source.shape))
+    x, known = _samples(tuple(n if n in (0, 1) else 2 for n in source.shape))
     for length, y in enumerate(evaluate(run, {source: x}), 1):
         # Constants were rounded to the model's float type.
         tolerance = 1e-5 if source.dtype.itemsize >= 4 else 1e-2
@@ -86,7 +86,7 @@ def per_channel_affine(run: list[Node], around: Surroundings) -> Matches:
             return
         (found,), (other,) = activations, [value for value in node.inputs if value not in activations]
         follows = found in around.products if x is None else found is x
-        if not follows or sum(n > 1 for n in other.shape) > 1 or (node.name == "div" and other is node.inputs[0]):
+        if not follows or sum(n != 1 for n in other.shape) > 1 or (node.name == "div" and other is node.inputs[0]):
             return
         is_shift = node.name == "add" or (node.name == "sub" and found is node.inputs[0])
         x, op = node.outputs[0], op if is_shift else "scale_shift"

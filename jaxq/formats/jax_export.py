@@ -1,0 +1,52 @@
+"""Lets `jax.export` serialize functions that take and return QTensors and QParams. Importing this registers them."""
+
+import json
+from typing import Any
+
+import jax
+
+from jaxq.calibrate.observers import ObserverState
+from jaxq.core.grad_carrier import WithCarrier
+from jaxq.core.granularity import Granularity
+from jaxq.core.packing import Packing
+from jaxq.core.provenance import Provenance
+from jaxq.core.qparams import QParams, QParamsStatic
+from jaxq.core.qtensor import QTensor, QTensorStatic
+from jaxq.core.qtype import QType
+
+# Exported files hold these names and the order of the fields below, so neither may change.
+
+
+def _dumps(dtype: QType, *fields: Any) -> bytes:
+    return json.dumps([[dtype.bits, dtype.signed, dtype.narrow], *fields]).encode()
+
+
+def _as_tuples(value: Any) -> Any:
+    return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
+
+
+def _qtensor_static(data: bytes) -> QTensorStatic:
+    dtype, blocks, multiplier_bits, packing = _as_tuples(json.loads(data))
+    made = Provenance(None, (), False) if blocks or packing else None
+    return QTensorStatic(QType(*dtype), blocks, multiplier_bits, packing and Packing(*packing), made)
+
+
+def _qparams_static(data: bytes) -> QParamsStatic:
+    dtype, granularity, *rest = _as_tuples(json.loads(data))
+    return QParamsStatic(QType(*dtype), Granularity(*granularity), *rest)
+
+
+jax.export.register_pytree_node_serialization(
+    QTensor,
+    serialized_name="jaxq.QTensor",
+    serialize_auxdata=lambda static: _dumps(static.dtype, static.blocks, static.multiplier_bits, static.packing),
+    deserialize_auxdata=_qtensor_static,
+)
+jax.export.register_pytree_node_serialization(
+    QParams,
+    serialized_name="jaxq.QParams",
+    serialize_auxdata=lambda static: _dumps(*static),
+    deserialize_auxdata=_qparams_static,
+)
+jax.export.register_namedtuple_serialization(WithCarrier, serialized_name="jaxq.WithCarrier")
+jax.export.register_namedtuple_serialization(ObserverState, serialized_name="jaxq.ObserverState")

@@ -1,0 +1,48 @@
+"""Weighted means of codes, which pools, means and linear resizing share."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxq.core.granularity import Shape
+from jaxq.core.grid import Grid
+from jaxq.core.qparams import QParams, fit
+from jaxq.core.qtensor import QTensor, codes_of, grid_of
+from jaxq.core.real import kept_grid, real
+from jaxq.core.rounding import divide, rounding_barrier
+from jaxq.core.sizes import is_symbolic
+from jaxq.core.ste import from_real, from_scaled
+
+
+def shared_grid(q: QTensor, axes: Shape, fix: str) -> Grid:
+    """The tensor's grid, which must be constant along `axes`."""
+    if any(grid_of(q).counts[axis] != 1 for axis in axes):
+        raise ValueError(f"q is {grid_of(q).describe()}, so it has no one grid to keep across axes {axes}. {fix}.")
+    return kept_grid(q).spread(q.shape, axes)
+
+
+def average(
+    q: QTensor, out: QParams | None, axes: Shape, terms: int, add_up: Callable[..., Array], count: Any, drop: Shape = ()
+) -> QTensor:
+    """`add_up(q) / count`, without the axes in `drop`. It adds along `axes`, with whole weights that sum to `terms`."""
+    float_reference = divide(add_up(real(q)), count).squeeze(drop)
+    if out is not None and any(grid_of(q).counts[axis] != 1 for axis in axes):
+        return from_real(float_reference, out)
+    # Ties are common here, so add integers: their sum does not depend on its order.
+    grid = shared_grid(q, axes, "Pass out_scale").spread(q.shape, tuple(range(max(drop, default=0))))
+    full = grid.spread(q.shape)
+    codes = codes_of(q).astype(jnp.int32)
+    width = 1 if is_symbolic(terms) else max(1, 30 - terms.bit_length())
+    total = jnp.float32(0)
+    for shift in reversed(range(0, q.dtype.bits, width)):
+        mask = -1 if shift + width >= q.dtype.bits else 2**width - 1
+        digits = ((codes >> shift) & mask) - ((full.zero_point >> shift) & mask)
+        total = total + add_up(digits).astype(jnp.float32) * 2.0**shift
+    scaled = divide(total, count).squeeze(drop)
+    if out is None:
+        return from_scaled(scaled, float_reference, grid.map(lambda leaf: leaf.squeeze(drop)))
+    target = fit(out, scaled.shape)
+    ratio = divide(full.step.squeeze(drop), target.spread(scaled.shape).step)
+    return from_scaled(rounding_barrier(scaled * lax.stop_gradient(ratio)), float_reference, target)

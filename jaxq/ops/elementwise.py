@@ -1,0 +1,159 @@
+"""Any float function of one value, and softmax."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
+from jax.typing import ArrayLike
+
+from jaxq.core import checks
+from jaxq.core.arguments import Scale, as_qtensor, output_qparams
+from jaxq.core.grad_carrier import straight_through
+from jaxq.core.granularity import Axis, Shape
+from jaxq.core.jit import compiled
+from jaxq.core.qparams import QParams, fit
+from jaxq.core.qtensor import QTensor, assemble, codes_of, grad_carrier_of, grid_of
+from jaxq.core.qtype import QTypeLike
+from jaxq.core.real import real
+from jaxq.core.rounding import rounding_barrier, widen
+from jaxq.core.ste import from_real
+from jaxq.ops.epilogue import as_float_function
+from jaxq.ops.hints import explained
+from jaxq.ops.sharding import with_result_axes
+
+_PROBE = 251  # a length that no table inside a function is likely to have
+
+
+@explained
+def elementwise(
+    fn: Callable[[Array], Array],
+    q: QTensor,
+    out_scale: Scale | None = None,
+    out_zero_point: ArrayLike | None = None,
+    *,
+    out_dtype: QTypeLike | None = None,
+) -> Any:
+    """`fn` of each value, such as `jax.nn.sigmoid` or `gelu`: a QTensor on the output grid or, with none, float32.
+
+    A per-tensor input of up to 8 bits goes through a table with an entry for each code, as on an NPU. `fn` is part of
+    the compiled op, so outside `jit` pass the same function each time.
+
+    >>> q = jaxq.quantize(jnp.array([-8.0, 0.0, 8.0]), 0.5)
+    >>> jaxq.elementwise(jax.nn.sigmoid, q, 1 / 256, out_dtype=jaxq.quint8).int_repr.tolist()
+    [0, 128, 255]
+    """
+    fn = as_float_function(fn, "fn")
+    return _elementwise(fn, q, output_qparams(out_scale, out_zero_point, out_dtype, as_qtensor(q)))
+
+
+@explained
+def softmax(
+    q: QTensor,
+    axis: Axis = -1,
+    out_scale: Scale | None = None,
+    out_zero_point: ArrayLike | None = None,
+    *,
+    where: ArrayLike | None = None,
+    out_dtype: QTypeLike | None = None,
+) -> Any:
+    """`jax.nn.softmax`: a QTensor on the output grid or, with none, float32.
+
+    Codes cannot hold minus infinity, so pass a mask as `where`. What it leaves out becomes zero.
+
+    >>> jaxq.softmax(jaxq.quantize(jnp.ones(4), 0.5), -1, 1 / 256, out_dtype=jaxq.quint8).int_repr.tolist()
+    [64, 64, 64, 64]
+    """
+    out = output_qparams(out_scale, out_zero_point, out_dtype, as_qtensor(q))
+    axes = tuple(range(q.ndim)) if axis is None else checks.as_axes(axis, q.ndim)
+    mask = None if where is None else checks.as_array(where, "where")
+    if mask is not None and (
+        mask.dtype != bool
+        or mask.ndim > q.ndim
+        or any(n not in (1, m) for n, m in zip(mask.shape[::-1], q.shape[::-1]))
+    ):
+        raise ValueError(
+            f"where must be booleans that broadcast to shape {q.shape}, got {mask.dtype}{list(mask.shape)}. "
+            "Pass True for the values that count."
+        )
+    return _softmax(q, mask, out, axes=axes)
+
+
+def _equations(jaxpr: Any) -> Iterator[JaxprEqn]:
+    for eqn in getattr(jaxpr, "jaxpr", jaxpr).eqns:
+        yield eqn
+        for inner in jaxprs_in_params(eqn.params):
+            yield from _equations(inner)
+
+
+def _check_elementwise(fn: Callable[[Array], Array]) -> None:
+    """In a table, a value's neighbours are the next codes, so a function that reads them, or its shape, is wrong."""
+    refusal = ValueError(
+        "fn must make one value of each value alone, with no arrays per channel, no randomness and no work along an "
+        "axis. Use jaxq.softmax or jaxq.prelu, or jaxq.quantize(fn(jaxq.dequantize(q)), scale)."
+    )
+    shapes = (), (_PROBE, 1), (_PROBE + 6, 1)
+    try:
+        traces = [jax.make_jaxpr(fn)(jax.ShapeDtypeStruct(shape, jnp.float32)) for shape in shapes]
+    except (IndexError, ValueError) as error:
+        raise refusal from error
+    numbers = [
+        [str(var.val) for eqn in _equations(traced) for var in eqn.invars if isinstance(var, Literal)]
+        for traced in traces[1:]
+    ]
+    along = (
+        eqn.invars[0].aval.shape[axis]  # type: ignore[attr-defined]
+        for eqn in _equations(traces[1])
+        if eqn.primitive.name.startswith(("reduce_", "cum", "arg", "sort", "rev", "concatenate"))
+        for name in ("axes", "axis", "dimension", "dimensions")
+        for axis in np.atleast_1d(eqn.params.get(name, ()))
+    )
+    if (
+        tuple(aval.shape for traced in traces for aval in traced.out_avals) != shapes
+        or numbers[0] != numbers[1]
+        or not {1, _PROBE}.isdisjoint(along)
+        or any(eqn.primitive.name == "random_bits" for eqn in _equations(traces[1]))
+    ):
+        raise refusal
+
+
+def _look_up(table: Array, q: QTensor) -> Array:
+    # Without the barrier XLA would compute an entry each time that it is read.
+    operands = lax.optimization_barrier(table.ravel()), codes_of(q).astype(jnp.int32) - q.dtype.qmin
+    return with_result_axes(
+        lambda table, at: table.at[at].get(mode="clip"), operands, [[(1, i)] for i in range(q.ndim)]
+    )
+
+
+@compiled
+def _elementwise(fn: Callable[[Array], Array], q: QTensor, out: QParams | None) -> Any:
+    _check_elementwise(fn)
+    value, grid = rounding_barrier(widen(fn(real(q)))), grid_of(q)
+    if q.dtype.bits > 8 or any(count != 1 for count in grid.counts):
+        return value if out is None else from_real(value, out)
+
+    every_code = jnp.arange(q.dtype.qmin, q.dtype.qmax + 1, dtype=jnp.int32).astype(grid.element.storage)
+    inputs = assemble(every_code, lax.stop_gradient(grid.map(jnp.ravel, blocks=())))
+    table = lax.stop_gradient(rounding_barrier(widen(fn(real(inputs)))))
+    value = straight_through(_look_up(table, q), value)
+    if out is None:
+        return value
+    target = fit(out, q.shape)
+    result = from_real(value, target)
+    if any(count != 1 for count in target.counts):
+        return result
+    codes = codes_of(from_real(table, lax.stop_gradient(target.map(jnp.ravel, blocks=()))))
+    return assemble(_look_up(codes, q), target, grad_carrier_of(result))
+
+
+@compiled
+def _softmax(q: QTensor, where: Array | None, out: QParams | None, *, axes: Shape) -> Any:
+    # Between barriers, its sum is taken in the same order whatever surrounds it.
+    x = lax.optimization_barrier(real(q))
+    value = lax.optimization_barrier(
+        jax.nn.softmax(x, axes, None if where is None else jnp.broadcast_to(where, x.shape))
+    )
+    return value if out is None else from_real(value, out)

@@ -1,0 +1,54 @@
+"""New scales and zero points for the groups that a write covers."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxq.calibrate import ranges
+from jaxq.core.granularity import spread
+from jaxq.core.grid import Grid
+from jaxq.core.rounding import widen
+from jaxq.core.scales import TwoLevelScales
+from jaxq.ops.scatter import Groups
+
+
+def regridded(grid: Grid, groups: list[Groups], floats: Array, given: list[Array]) -> Grid:
+    """The grid with new entries for the groups that are covered. `given` has the values' own steps and zero points.
+
+    Each leaf is made from the one written before it. XLA would copy a leaf that is read while it may be changing.
+    """
+    finest, leaf = (groups[0], grid.scale) if grid.multiplier is None else (groups[2], grid.multiplier)
+    if not finest.may_be_covered or leaf.shape != grid.counts:
+        return grid
+    x, kept = ranges.counted(floats)
+    low, high = (sign * finest.max(jnp.where(kept & (sign * x > 0), sign * x, 0)) for sign in (-1, 1))
+    zero_point, is_own = groups[1].entries.read(grid.zero_point), grid.zero_point.shape == grid.counts
+    is_own &= grid.multiplier is None
+    # A tensor does not record whether it is symmetric. It counts as such where `quantize` would have made it so.
+    is_affine = (zero_point != 0) | (not grid.dtype.signed)
+    step = ranges.scale_around(low, high, zero_point, grid.dtype)
+    if is_own:
+        step = jnp.where(is_affine, ranges.range_grid(low, high, grid.dtype, False).scale, step)
+    if given:
+        (its_step, same_step), (its_zero_point, same_zero_point) = (_shared_value(finest, leaf) for leaf in given)
+        fits = same_step & same_zero_point & (is_own | (its_zero_point == zero_point)) & (its_step > 0)
+        step = jnp.where(fits, its_step, step)
+
+    if grid.multiplier is not None:
+        two_level = TwoLevelScales(grid.multiplier_bits)
+        largest = groups[0].max(jnp.broadcast_to(spread(step, grid.blocks, x.shape), x.shape))
+        scale = groups[0].replace(grid.scale, two_level.channel_scale(largest))
+        multiplier = two_level.multiplier(step, abs(widen(groups[0].entries.read(scale))))
+        return grid._replace(scale=scale, multiplier=finest.replace(grid.multiplier, multiplier))
+    grid = grid._replace(scale=finest.replace(grid.scale, step))
+    if not is_own:
+        return grid
+    affine = ranges.affine_zero_point(low, widen(finest.entries.read(grid.scale)), grid.dtype)
+    zero_point = jnp.where(is_affine, affine, zero_point)
+    zero_point = jnp.where(fits, its_zero_point, zero_point) if given else zero_point
+    return grid._replace(zero_point=finest.replace(grid.zero_point, zero_point))
+
+
+def _shared_value(groups: Groups, x: Array) -> tuple[Array, Array]:
+    """Each group's highest value, and whether it has no other."""
+    highest = groups.max(x)
+    return highest, highest == -groups.max(-x)

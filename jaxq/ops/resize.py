@@ -1,0 +1,123 @@
+"""Resizing, with pixel centres at half steps as in `jax.image.resize`. Positions and weights are whole numbers."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxq.core import checks
+from jaxq.core.arguments import Scale, as_qtensor, output_qparams
+from jaxq.core.granularity import Shape, block_count
+from jaxq.core.jit import compiled
+from jaxq.core.qparams import QParams
+from jaxq.core.qtensor import QTensor
+from jaxq.core.qtype import QTypeLike
+from jaxq.core.real import real
+from jaxq.core.rounding import divide
+from jaxq.core.sizes import at_most, is_symbolic
+from jaxq.core.ste import from_real
+from jaxq.ops.average import average, shared_grid
+from jaxq.ops.hints import explained
+from jaxq.ops.sharding import with_result_axes
+
+_METHODS = "nearest", "linear", "bilinear", "trilinear"
+
+
+@explained
+def resize(
+    q: QTensor,
+    shape: Sequence[int],
+    method: str = "nearest",
+    out_scale: Scale | None = None,
+    out_zero_point: ArrayLike | None = None,
+    *,
+    antialias: bool = True,
+    out_dtype: QTypeLike | None = None,
+) -> QTensor:
+    """`jax.image.resize` to `shape`, which has every axis. With no output grid it keeps the tensor's.
+
+    `"nearest"` copies codes with their scales. `"linear"` interpolates the codes exactly and rounds once. When it
+    shrinks an axis it averages all that a pixel covers, unless `antialias` is off, as it is in PyTorch and ONNX.
+
+    >>> q = jaxq.QTensor(jnp.array([0, 8], jnp.int8), 1.0)
+    >>> jaxq.resize(q, (4,)).int_repr.tolist(), jaxq.resize(q, (4,), "linear").int_repr.tolist()
+    ([0, 0, 8, 8], [0, 2, 6, 8])
+    """
+    out, shape = output_qparams(out_scale, out_zero_point, out_dtype, as_qtensor(q)), checks.as_ints(shape, "shape")
+    if len(shape) != q.ndim or any(m != n and (m == 0 or at_most(n, 0)) for m, n in zip(q.shape, shape)):
+        raise ValueError(
+            f"Cannot resize shape {q.shape} to {shape}. Give every axis a positive length, the batch and channels too."
+        )
+    if not isinstance(method, str) or method not in _METHODS:
+        raise ValueError(f"method must be 'nearest' or 'linear', got {method!r}.")
+    if method == "nearest":
+        return _nearest(q, out, shape=shape)
+    return _linear(q, out, shape=shape, antialias=bool(antialias))
+
+
+def _centres(old: int, new: int) -> tuple[Any, Any, int, int]:
+    """The old pixel in which each new one's centre lies, and how far inside; and the width of an old and a new pixel.
+
+    The unit makes all of them whole numbers.
+    """
+    if not is_symbolic(old, new):
+        pixel, new_pixel = 2 * new // math.gcd(old, new), 2 * old // math.gcd(old, new)
+        return *np.divmod((2 * np.arange(new) + 1) * (new_pixel // 2), pixel), pixel, new_pixel
+    common = old if new % old == 0 else new if old % new == 0 else 1
+    halves, pixel, half_new_pixel = 2 * jnp.arange(new, dtype=jnp.int32) + 1, 2 * new // common, old // common
+    # The product can pass 32 bits, but its distance from a close guess cannot.
+    guess = (halves.astype(jnp.float32) * (jnp.float32(half_new_pixel) / jnp.float32(pixel))).astype(jnp.int32)
+    error, inside = jnp.divmod(halves * jnp.int32(half_new_pixel) - guess * jnp.int32(pixel), jnp.int32(pixel))
+    return guess + error, inside, pixel, 2 * half_new_pixel
+
+
+@compiled
+def _nearest(q: QTensor, out: QParams | None, *, shape: Shape) -> QTensor:
+    for axis, (old, new) in enumerate(zip(q.shape, shape)):
+        if old != new:
+            q = q[(slice(None),) * axis + (_centres(old, new)[0],)]
+    return q if out is None else from_real(real(q), out)
+
+
+def _taps(old: int, new: int, antialias: bool) -> tuple[list[tuple[Any, Any]], int]:
+    """For each new pixel, the old ones under its triangle with their weights; and a bound on the weights' sum."""
+    nearest, inside, pixel, new_pixel = _centres(old, new)
+    reach = new_pixel if antialias and not at_most(new_pixel, pixel) else pixel
+    if is_symbolic(count := 2 if reach is pixel else block_count(2 * reach, pixel)):
+        raise ValueError(f"Cannot tell how far {old} shrinks to become {new}. Pass antialias=False, or fixed lengths.")
+    first = (inside - reach - pixel // 2) // pixel + 1
+    taps = []
+    for offset in (first + i for i in range(count)):
+        index = nearest + offset
+        weight = (reach - abs(offset * pixel + pixel // 2 - inside)).clip(0) * ((index >= 0) & (index < old))
+        taps.append((index.clip(0, old - 1).astype(np.int32), weight.astype(np.int32)))
+    return taps, count * reach
+
+
+@compiled
+def _linear(q: QTensor, out: QParams | None, *, shape: Shape, antialias: bool) -> QTensor:
+    found = {axis: _taps(old, new, antialias) for axis, (old, new) in enumerate(zip(q.shape, shape)) if old != new}
+    taps, terms = {axis: pairs for axis, (pairs, _) in found.items()}, math.prod(n for _, n in found.values())
+
+    def along(axis: int, vector: Any) -> Any:
+        return vector.reshape([-1 if i == axis else 1 for i in range(q.ndim)])
+
+    def add_up(x: Array) -> Array:
+        return with_result_axes(weighted_sums, (x,), [[] if i in taps else [(0, i)] for i in range(q.ndim)])
+
+    def weighted_sums(x: Array) -> Array:
+        for axis, pairs in taps.items():
+            terms = [jnp.take(x, at, axis, mode="clip") * along(axis, weight).astype(x.dtype) for at, weight in pairs]
+            x = sum(terms[1:], terms[0])
+        return x
+
+    sums = {axis: sum(weight for _, weight in pairs) for axis, pairs in taps.items()}
+    count = math.prod((along(axis, jnp.float32(total)) for axis, total in sums.items()), start=jnp.float32(1))
+    if at_most(terms, 2**29):
+        return average(q, out, tuple(taps), terms, add_up, count)
+    grid = shared_grid(q, tuple(taps), "Pass out_scale") if out is None else out  # the sums could pass 32 bits
+    return from_real(divide(add_up(real(q)), count), grid)
