@@ -5,9 +5,10 @@ import platform
 
 import jax
 
-from benchmarks import decode, elementwise, one_token, overhead, peers, plans, products, sweep
+from benchmarks import decode, elementwise, layers, one_token, overhead, peers, plans, products, sweep
 
-TABLES = {m.__name__.split(".")[1]: m for m in (decode, one_token, products, sweep, elementwise, overhead, plans)}
+MODULES = decode, one_token, products, sweep, elementwise, layers, overhead, plans
+TABLES = {module.__name__.split(".")[1]: module for module in MODULES}
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("tables", nargs="*", metavar="table", help=f"any of {', '.join(TABLES)}; all by default")
