@@ -21,7 +21,7 @@ class Points(NamedTuple):
     """
 
     indices: dict[int, Array]  # by axis, in order, and all in range
-    written: Array  # no two of those that are lie in one place
+    written: Array  # False for a point to skip. The others are distinct
 
     @property
     def size(self) -> int:
@@ -61,7 +61,7 @@ class Groups(NamedTuple):
 
     entries: Points  # in the leaf. One point of each covered group is written
     may_be_covered: bool  # whether there are enough points to overwrite all of a group
-    first: Array | None  # each point's first fellow in its group. None if it has no other
+    first: Array | None  # for each point, the first one in its group. None if each has a group to itself
     counts: Shape
     blocks: Blocks
 

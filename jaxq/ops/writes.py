@@ -89,6 +89,13 @@ def _warned(result: QTensor, lost: Array) -> QTensor:
     return result
 
 
+def _lost(floats: Array, codes: Array, grid: Grid, is_new: bool) -> Array:
+    """Where nothing is left of a value: on a grid made from zeros, or on a new one with no codes of its sign."""
+    on_blank_grid = (abs(grid.wide_scale) <= checks.MIN_SCALE) & (abs(floats) > 2.0**-40)
+    clipped_to_zero = (codes == grid.zero_point.astype(codes.dtype)) & (abs(floats) > abs(grid.step))
+    return (on_blank_grid | (clipped_to_zero & is_new)) & jnp.isfinite(floats)
+
+
 def _indexed_axes(q: QTensor, partly_written: set[int]) -> list[int]:
     packing = packing_of(q)
     flattened = set(range(q.ndim - len(packing.flattened), q.ndim)) if packing and packing.flattened else set()
@@ -168,11 +175,7 @@ def _write(q: QTensor, values: Any, points: Points, points_first: Callable[[Arra
         if given:  # float32 does not hold every 32-bit code
             codes = jnp.where((full.step == given[1]) & (full.zero_point == given[2]), given[0], codes)
         stored = write_codes(stored, codes, points, grid.dtype, packing)
-        blank = (abs(full.wide_scale) <= checks.MIN_SCALE) & (abs(floats) > 2.0**-40)
-        clipped_to_zero = (codes == full.zero_point.astype(codes.dtype)) & (abs(floats) > abs(full.step))
-        lost = (blank | (clipped_to_zero & (groups[0].may_be_covered and groups[0].first is None))) & jnp.isfinite(
-            floats
-        )
+        lost = _lost(floats, codes, full, groups[0].may_be_covered and groups[0].first is None)
         lost = (lost.reshape(points.size, -1).any(1) & points.written).any()
         return stored, grid, points.write(carrier, real(new) if new_carrier is None else new_carrier), lost
 
