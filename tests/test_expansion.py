@@ -76,6 +76,7 @@ def test_the_two_levels_stay_apart_through_shape_ops_scan_and_vmap():
     np.testing.assert_array_equal(scanned, [(codes * multiplier).T for codes, multiplier, _ in layers])
 
 
+@pytest.mark.slow
 def test_every_op_takes_an_expansion():
     # With powers of two for scales, the same values in plain blocks leave no room for float error.
     rng = np.random.default_rng(0)

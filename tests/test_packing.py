@@ -117,6 +117,7 @@ def every_op(q, x):
     return [jaxq.dequantize(result) if isinstance(result, jaxq.QTensor) else result for result in results]
 
 
+@pytest.mark.slow
 def test_every_op_takes_a_packed_tensor():
     rng = np.random.default_rng(0)
     x = rng.integers(-9, 9, (2, 2, 4, 3)).astype(np.float32) / 4

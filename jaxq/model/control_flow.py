@@ -1,6 +1,7 @@
 """All that jaxq knows about `scan`, `while_loop`, `cond` and `checkpoint`: how to read and run each."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -57,6 +58,16 @@ def _scanned(params: dict[str, Any], operands: range) -> dict[int, Passing]:
     else:
         constants, carried, _ = map(len, params["ft_in"].unpack())
     return {i: Passing.CARRIED if i < constants + carried else Passing.SLICED for i in operands[constants:]}
+
+
+@contextlib.contextmanager
+def without_scan3() -> Iterator[None]:
+    """Under `jax_scan3`, JAX 0.12.2's `jit` drops a scan that has only a carry, and returns its starting value."""
+    with contextlib.ExitStack() as stack:
+        if jax.config.values.get("jax_scan3"):
+            jax.config.update("jax_scan3", False)
+            stack.callback(jax.config.update, "jax_scan3", True)
+        yield
 
 
 def _scan(node: Node, inputs: list[Any], states: Any, run: RunRegion) -> tuple[list[Any], Any]:

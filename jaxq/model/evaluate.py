@@ -27,7 +27,7 @@ def evaluate(
     graph: Graph, inputs: Mapping[Value, Any], taps: Mapping[Value, Tap] | None = None, states: States | None = None
 ) -> tuple[list[Any], States]:
     """The outputs, and the taps' states after the run."""
-    with carriers_are_leaves(True):
+    with carriers_are_leaves(True), control_flow.without_scan3():
         return Scope(collections.ChainMap(), taps or {}).run(graph, inputs, states or {})
 
 

@@ -88,7 +88,7 @@ class Node:
     @property
     def name(self) -> str:
         """What a user calls it."""
-        return self.primitive.name if self.primitive is not None and self.op != "checkpoint" else self.op
+        return self.primitive.name if self.primitive is not None and self.op not in ("checkpoint", "scan") else self.op
 
     def reads(self) -> list[Value]:
         """Its inputs, and all that its regions read."""

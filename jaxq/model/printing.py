@@ -75,7 +75,8 @@ def _needed(graph: Graph) -> dict[Node, list[bool]]:
 
     def sweep(region: Graph) -> None:
         for node in reversed(region.nodes):
-            if not node.outputs or not values.isdisjoint(node.outputs) or "in_float" in node.attributes:
+            has_effect = not node.outputs or any(isinstance(value.aval, jax.ref.AbstractRef) for value in node.reads())
+            if has_effect or not values.isdisjoint(node.outputs) or "in_float" in node.attributes:
                 regions = node.regions if node.op in _CONTROL_FLOW else ()
                 carried = sum(passing is Passing.CARRIED for inner in regions[-1:] for _, passing in inner.bindings)
                 nodes[node] = [not regions or i < carried or value in values for i, value in enumerate(node.outputs)]

@@ -102,6 +102,7 @@ def real_grid(qparams, counts):
 
 @settings(max_examples=30)
 @given(st.data())
+@pytest.mark.slow
 def test_any_grid_round_trips(path, data):
     version = data.draw(st.sampled_from(["1.0.0", "2.0.0", "0.6.1"]))
     bits = data.draw(st.sampled_from([4, 8, 16, 32] + [2] * (version != "0.6.1") + [5] * (version != "2.0.0")))

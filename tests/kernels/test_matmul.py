@@ -237,6 +237,7 @@ def test_x64_and_strict_promotion():
 
 
 @pytest.mark.parametrize("module", ["qlinearmatmul", "matmulinteger"])
+@pytest.mark.slow
 def test_onnx_cases(implementation, module):
     cases = oracle.onnx_cases(module)
     assert cases

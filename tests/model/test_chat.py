@@ -44,6 +44,7 @@ def numpy_llama(params, tokens, config):
     return norm(x[-1], params["norm"]) @ params["embed_tokens"].T
 
 
+@pytest.mark.slow
 def test_a_prompt_and_then_a_token_equal_numpy_on_the_whole_text():
     rng, tokens = np.random.default_rng(0), np.int32([3, 41, 7, 19, 26])
     params = jax.tree.map(

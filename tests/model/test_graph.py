@@ -109,6 +109,7 @@ def test_sites_are_found_in_jaxs_next_scan_and_checkpoint(flag):
     try:
         plan, qstate = calibrated(fn, w, X, recipe=jaxq.Recipe(INT4, None))
         found = shipped(plan, w, qstate, X)
+        assert jax.config.values[flag] and "quantized_dot_general" in plan.graph()
     finally:
         jax.config.update(flag, before)
     np.testing.assert_allclose(found, X @ minmax(w[0], 0, 7) @ minmax(w[1], 0, 7), atol=1e-5)

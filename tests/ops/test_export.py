@@ -120,6 +120,7 @@ def test_a_long_symbolic_resize_does_not_wrap():
     np.testing.assert_array_equal(found.int_repr, (2 * np.arange(44_100) + 1) * 48_001 // 88_200)
 
 
+@pytest.mark.slow
 def test_a_long_symbolic_sum_does_not_wrap():
     like = jax.ShapeDtypeStruct(export.symbolic_shape("depth"), jnp.uint8)
     exported = round_trip(lambda codes: (q := jaxq.QTensor(codes, 1.0)) @ q, like)
@@ -140,6 +141,7 @@ def test_tensors_and_grids_are_arguments_and_results():
     assert_close(found, fn(*arguments))
 
 
+@pytest.mark.slow
 def test_a_tensor_argument_with_a_symbolic_batch():
     (batch,) = export.symbolic_shape("batch")
     make = jax.jit(lambda x: jaxq.pack(jaxq.quantize(x, dtype=qint4, axis=0, block_size={1: 16})))

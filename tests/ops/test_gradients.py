@@ -153,6 +153,7 @@ def test_gradients_cross_inside_differentiable(crossing):
 
 
 @pytest.mark.parametrize("mode", ["x64", "strict"])
+@pytest.mark.slow
 def test_modes_of_jax_change_nothing(mode):
     def loss(data, p):
         results = mapped(*with_operands(data, p))
