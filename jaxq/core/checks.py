@@ -127,6 +127,10 @@ def check_codes(values: np.ndarray, dtype: QType, name: str) -> None:
             )
 
 
+def broadcasts_to(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
+    return len(shape) <= len(target) and all(n in (1, m) for n, m in zip(shape[::-1], target[::-1]))
+
+
 def as_float_type(dtype: Any, name: str) -> np.dtype:
     if isinstance(dtype, QType) or torch_fix(dtype) or not jnp.issubdtype(dtype, jnp.floating):
         raise TypeError(f"{name} must be a float type such as jnp.float32, got {dtype!r}. For codes use int_repr.")

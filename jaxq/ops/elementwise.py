@@ -70,11 +70,7 @@ def softmax(
     out = output_qparams(out_scale, out_zero_point, out_dtype, as_qtensor(q))
     axes = tuple(range(q.ndim)) if axis is None else checks.as_axes(axis, q.ndim)
     mask = None if where is None else checks.as_array(where, "where")
-    if mask is not None and (
-        mask.dtype != bool
-        or mask.ndim > q.ndim
-        or any(n not in (1, m) for n, m in zip(mask.shape[::-1], q.shape[::-1]))
-    ):
+    if mask is not None and (mask.dtype != bool or not checks.broadcasts_to(mask.shape, q.shape)):
         raise ValueError(
             f"where must be booleans that broadcast to shape {q.shape}, got {mask.dtype}{list(mask.shape)}. "
             "Pass True for the values that count."

@@ -36,7 +36,7 @@ class Epilogue:
             found = bias.shape
             if channel_axis is not None and bias.ndim == 1:
                 bias = bias.reshape(-1, *(1,) * (total.ndim - channel_axis - 1))
-            if bias.ndim > total.ndim or any(n not in (1, m) for n, m in zip(bias.shape[::-1], total.shape[::-1])):
+            if not checks.broadcasts_to(bias.shape, total.shape):
                 raise ValueError(
                     f"bias of shape {found} does not fit a result of shape {total.shape}. "
                     "Pass one value per output channel."

@@ -128,7 +128,7 @@ def _set(q: QTensor, values: Any, arrays: tuple[Array, ...], *, static: tuple[An
     lengths = iter(picked)
     shape = tuple(next(lengths) if axis == ARRAY else 1 if axis is None else spans[axis].length for axis in placed)
     extra = max(values.ndim - len(shape), 0)
-    if any(n not in (1, m) for n, m in zip(values.shape[::-1], shape[::-1] + (1,) * extra)):
+    if not checks.broadcasts_to(values.shape, (1,) * extra + shape):
         raise ValueError(f"values of shape {values.shape} do not broadcast to the shape {shape} that the index picks.")
 
     axes = _indexed_axes(q, {axis for axis in range(q.ndim) if axis not in spans or not spans[axis].is_whole})
