@@ -5,9 +5,9 @@ import platform
 
 import jax
 
-from benchmarks import decode, elementwise, layers, one_token, overhead, peers, plans, products, sweep
+from benchmarks import decode, elementwise, experts, layers, one_token, overhead, peers, plans, products, sweep
 
-MODULES = decode, one_token, products, sweep, elementwise, layers, overhead, plans
+MODULES = decode, one_token, products, sweep, experts, elementwise, layers, overhead, plans
 TABLES = {module.__name__.split(".")[1]: module for module in MODULES}
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

@@ -2,7 +2,9 @@
 
 import argparse
 import platform
+import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -21,30 +23,35 @@ def over_float(contenders: dict) -> str:
 def fashion_mnist_rows(options: argparse.Namespace) -> None:
     example, seed = fashion_mnist, options.seed
     training, test = example.load(options.data, "train"), example.load(options.data, "t10k")
-    params = example.init(seed)
+    variables = example.init(seed) if options.timing else example.train_float(training, seed)
     if not options.timing:
-        params = example.train(example.network, params, training, 3, 2e-3, seed)
-        print_row("float", f"{example.accuracy(example.network, params, test):.2%}")
+        print_row("float", f"{example.accuracy(partial(jax.jit(example.classify), variables), test):.2%}")
         for bits in 8, 4, 2:
-            plan, qstate = example.calibrated(params, training[0], bits)
-            score = example.accuracy(plan.infer, plan.convert(params, qstate), test)
-            print_row(f"{bits}-bit weights and activations, calibrated", f"{score:.2%}")
+            plan, qstate = example.calibrated(variables, training[0], bits)
+            qmodel = plan.convert(variables, qstate)
+            print_row(f"{bits}-bit weights, calibrated", f"{example.accuracy(partial(plan.infer, qmodel), test):.2%}")
             if bits < 8:
-                qmodel = plan.convert(*example.train_quantized(plan, params, qstate, training, seed))
-                print_row(f"{bits}-bit, trained and converted", f"{example.accuracy(plan.infer, qmodel, test):.2%}")
+                qmodel = plan.convert(*example.train_quantized(plan, variables, qstate, training, seed))
+                print_row("the same, trained", f"{example.accuracy(partial(plan.infer, qmodel), test):.2%}")
+            with tempfile.TemporaryDirectory() as folder:
+                jaxq.onnx.save(path := Path(folder, "model.onnx"), plan, qmodel, test[0][:1])
+                print_row("the same in ONNX Runtime", f"{example.accuracy(example.in_onnx_runtime(path), test):.2%}")
 
     images, labels = (x[: example.BATCH] for x in training)
     optimizer = optax.adam(5e-4)
 
     def step(forward, trained):
-        return jitted(example.make_step(forward, optimizer), trained, optimizer.init(trained), images, labels)
+        return jitted(example.make_step(forward, optimizer), trained, None, optimizer.init(trained), images, labels)
 
-    plan, qstate = example.calibrated(params, training[0], 4)
-    steps = {"float": step(example.network, params), "jaxq": step(lambda t, x: plan.apply(*t, x), (params, qstate))}
-    print_row("4-bit training step over float's", over_float(steps))
-    plan, qstate = example.calibrated(params, training[0], 8)
-    qmodel = plan.convert(params, qstate)
-    forwards = {"float": jitted(example.network, params, images), "jaxq": jitted(plan.infer, qmodel, images)}
+    plan, qstate = example.calibrated(variables, training[0], 4)
+    steps = {
+        "float": step(lambda variables, _, images: (example.classify(variables, images), None), variables),
+        "jaxq": step(example.in_integers(plan), (variables, qstate)),
+    }
+    print_row("4-bit training step over float's, both with frozen statistics", over_float(steps))
+    plan, qstate = example.calibrated(variables, training[0], 8)
+    qmodel = plan.convert(variables, qstate)
+    forwards = {"float": jitted(example.classify, variables, images), "jaxq": jitted(plan.infer, qmodel, images)}
     print_row("converted int8 inference time over float's", over_float(forwards))
 
 

@@ -82,6 +82,22 @@ def call_overhead() -> dict[str, float]:
     return race({name: functools.partial(fn, tree, x) for name, (fn, tree) in calls.items()}, turns=21)
 
 
+def many_lengths() -> tuple[float, int]:
+    """Seconds to calibrate a causal model on 200 lengths, and how often it is traced."""
+    rng, traces = np.random.default_rng(0), []
+
+    def model(params: dict[str, Array], x: Array) -> Array:
+        traces.append(x.shape)
+        heads = (x @ params["in"]).reshape(*x.shape[:2], 4, -1)
+        return jax.nn.dot_product_attention(heads, heads, heads, is_causal=True).reshape(x.shape) @ params["out"]
+
+    params = {name: rng.standard_normal((64, 64), np.float32) / 8 for name in ("in", "out")}
+    batches = [rng.standard_normal((2, n, 64), np.float32) for n in rng.permutation(200) + 1]
+    plan, start = jaxq.prepare(model, params, batches[0]), time.perf_counter()
+    jax.block_until_ready(plan.calibrate(params, batches))
+    return time.perf_counter() - start, len(traces)
+
+
 def run() -> None:
     runs = [first_calls() for _ in range(3)]
     times = {name: np.median([times[name] for times in runs]) for name in runs[0]}
@@ -93,3 +109,4 @@ def run() -> None:
     print_header("A call with a `qmodel` of 300 parameters", "Milliseconds", "Over the jitted float model")
     for name in list(times)[1:]:
         print_row(name, f"{times[name] * 1e3:.2f}", f"{times[name] / times['float']:.1f}")
+    print("\nCalibrating on 200 lengths: {:.1f} s, {} traces".format(*many_lengths()))

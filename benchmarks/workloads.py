@@ -12,6 +12,7 @@ import jaxq
 from examples import chat
 
 Shaped, bf16 = jax.ShapeDtypeStruct, jnp.bfloat16
+INT4_EXPERTS = jaxq.Recipe(jaxq.Spec(jaxq.qint4, block_size=128), None, experts=True)
 LAYOUTS = {"[out, in]": "mk,nk->mn", "[in, out]": "mk,kn->mn"}
 
 
@@ -101,6 +102,21 @@ def convolution(batch: int, side: int, channels: int, dtype: jaxq.QType) -> Work
         Call(jaxq.conv, (_codes(x, dtype), _codes(kernel, jaxq.qint8, axis=3), _grid(dtype))),
         Call(in_floats, (Shaped(x, bf16), Shaped(kernel, bf16))),
     )
+
+
+def experts(tokens: int, ragged: bool, count: int = 128, depth: int = 2048, outputs: int = 768) -> Workload:
+    """One of Qwen3-30B-A3B's projections: eight experts for each token, as int4 in blocks of 128."""
+
+    def fn(w: jax.Array, x: jax.Array, ids: jax.Array) -> jax.Array:
+        if not ragged:
+            return jnp.einsum("ti,tkoi->tko", x, w[ids])
+        rows = x[jnp.argsort(ids.ravel()) // ids.shape[1]]
+        return lax.ragged_dot(rows, w.swapaxes(1, 2), jnp.bincount(ids.ravel(), length=count))
+
+    w, *args = Shaped((count, outputs, depth), bf16), Shaped((tokens, depth), bf16), Shaped((tokens, 8), "int32")
+    plan = jaxq.prepare(fn, w, *args, recipe=INT4_EXPERTS)
+    qmodel = jax.eval_shape(lambda w: plan.convert(w, plan.calibrate(w)), w)
+    return Workload(Call(plan.infer, (qmodel, *args)), Call(fn, (w, *args)))
 
 
 def llama_params(model: Llama, dtype: Any) -> dict[str, Any]:

@@ -2,12 +2,15 @@
 
     python examples/chat.py "Why is the sky blue?"
 
-The model is Hugging Face's HuggingFaceTB/SmolLM2-135M-Instruct (Apache-2.0), downloaded on first use.
+The model is Hugging Face's HuggingFaceTB/SmolLM2-135M-Instruct (Apache-2.0). The first run downloads it, and takes a
+few minutes on a CPU to quantize it with the best recipe. The result is kept for later runs.
 """
 
 import argparse
 import functools
+import hashlib
 import time
+from pathlib import Path
 from typing import NamedTuple
 
 import jax
@@ -22,7 +25,8 @@ TEMPLATE = (
     "<|im_start|>system\nYou are a helpful AI assistant named SmolLM, trained by Hugging Face<|im_end|>\n"
     "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
 )
-END_OF_TURN, CONTEXT = 2, 8192
+END_OF_TURN, CONTEXT, WINDOW = 2, 8192, 256
+PROJECT = Path(__file__).resolve().parent.parent
 
 # Weight-only. The embedding is also the output layer, and keeps eight bits.
 INT8 = jaxq.Recipe(jaxq.Spec(jaxq.qint8), activations=None)
@@ -54,20 +58,45 @@ def load_params(dtype):
     return jax.tree.map(lambda array: jnp.asarray(array, dtype), arrays | {"layers": layers})
 
 
+def load_tokenizer():
+    from tokenizers import Tokenizer
+
+    return Tokenizer.from_file(download("tokenizer.json")).compile()
+
+
+def load_windows(paths):
+    """The texts' tokens, with white space collapsed, as a row for each full window."""
+    try:
+        words = [word for path in paths for word in path.read_text(encoding="utf-8-sig").split()]
+    except (OSError, UnicodeError) as error:
+        raise SystemExit(f"Cannot read {', '.join(map(str, paths))} as UTF-8 text: {error}") from None
+    if len(tokens := np.int32(load_tokenizer().encode(" ".join(words)).ids)) < WINDOW:
+        raise SystemExit(f"{', '.join(map(str, paths))} has only {len(tokens)} tokens. It needs {WINDOW} or more.")
+    return tokens[: len(tokens) // WINDOW * WINDOW].reshape(-1, WINDOW)
+
+
 def empty_cache(length, dtype, config=SMOLLM2):
-    """Keys and values, each `[layer, head, position, head_size]`."""
-    return tuple(jnp.zeros((config.layers, config.kv_heads, length, config.head_size), dtype) for _ in range(2))
+    """Keys and values, each `[layer, head, position, head_size]`. With `jaxq.qint8`, each row has its own scale."""
+    shape = config.layers, config.kv_heads, length, config.head_size
+    if isinstance(dtype, jaxq.QType):
+        return tuple(jaxq.quantize(jnp.zeros(shape), dtype=dtype, axis=(0, 1, 2)) for _ in range(2))
+    return tuple(jnp.zeros(shape, dtype) for _ in range(2))
 
 
-def llama(params, tokens, start, cache, config=SMOLLM2):
+def llama(params, tokens, start=0, cache=None, config=SMOLLM2, scored=-1, adapters=None):
     """The logits that follow `tokens`, the first of which has position `start`, and the cache with them added.
 
-    An ordinary float model. Nothing in it knows about quantization.
+    Without a cache the tokens see only each other. `scored` indexes the tokens that get logits, and `adapters` has
+    low-rank pairs by weight. An ordinary float model: nothing in it knows that its weights may be quantized.
     """
     positions = start + jnp.arange(len(tokens))
-    visible = jnp.arange(cache[0].shape[2]) <= positions[:, None]
+    visible = (positions if cache is None else jnp.arange(cache[0].shape[2])) <= positions[:, None]
     angles = positions[:, None] * config.rope_theta ** (-np.arange(0, config.head_size, 2) / config.head_size)
     cos, sin = jnp.cos(angles), jnp.sin(angles)
+    is_quantized = cache is not None and isinstance(cache[0], jaxq.QTensor)
+    write, read = (
+        (jaxq.dynamic_update_slice, jaxq.einsum) if is_quantized else (jax.lax.dynamic_update_slice, jnp.einsum)
+    )
 
     def norm(x, gain):
         mean_square = jnp.mean(jnp.square(x.astype(jnp.float32)), -1, keepdims=True)
@@ -84,34 +113,50 @@ def llama(params, tokens, start, cache, config=SMOLLM2):
         return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(x.dtype)
 
     def layer(carry, index_and_weights):
-        (x, cache), (index, w) = carry, index_and_weights
+        (x, cache), (index, w, pairs) = carry, index_and_weights
+
+        def project(x, name):
+            y = linear(x, w[name])
+            return y + x @ pairs[name][0] @ pairs[name][1] if name in pairs else y
+
         h = norm(x, w["input_layernorm"])
-        q, k, v = (heads(linear(h, w[f"self_attn.{name}_proj"])) for name in "qkv")
-        # The whole cache rides in the carry, so that each layer writes its new rows in place.
-        keys, values = cache = tuple(
-            jax.lax.dynamic_update_slice(old, new[None], (index, 0, start, 0))
-            for old, new in zip(cache, (rotate(k), v))
-        )
+        q, k, v = (heads(project(h, f"self_attn.{name}_proj")) for name in "qkv")
+        keys, values = rotate(k), v
+        if cache is not None:  # it rides whole in the carry, so that each layer writes its new rows in place
+            cache = tuple(write(old, new[None], (index, 0, start, 0)) for old, new in zip(cache, (keys, values)))
+            keys, values = (stack[index] for stack in cache)
         q = rotate(q).reshape(config.kv_heads, -1, *q.shape[1:])
-        scores = jnp.einsum("hgtd,hsd->hgts", q, keys[index]).astype(jnp.float32) * config.head_size**-0.5
+        scores = read("hgtd,hsd->hgts", q, keys).astype(jnp.float32) * config.head_size**-0.5
         attention = jax.nn.softmax(scores, where=visible).astype(x.dtype)
-        attended = jnp.einsum("hgts,hsd->thgd", attention, values[index]).reshape(len(x), -1)
-        x += linear(attended, w["self_attn.o_proj"])
+        attended = read("hgts,hsd->thgd", attention, values).reshape(len(x), -1)
+        x += project(attended, "self_attn.o_proj")
         h = norm(x, w["post_attention_layernorm"])
-        x += linear(jax.nn.silu(linear(h, w["mlp.gate_proj"])) * linear(h, w["mlp.up_proj"]), w["mlp.down_proj"])
+        x += project(jax.nn.silu(project(h, "mlp.gate_proj")) * project(h, "mlp.up_proj"), "mlp.down_proj")
         return (x, cache), None
 
     x = params["embed_tokens"][tokens]
-    (x, cache), _ = jax.lax.scan(layer, (x, cache), (jnp.arange(config.layers), params["layers"]))
-    return linear(norm(x[-1], params["norm"]), params.get("lm_head", params["embed_tokens"])), cache
+    (x, cache), _ = jax.lax.scan(layer, (x, cache), (jnp.arange(config.layers), params["layers"], adapters or {}))
+    return linear(norm(x[scored], params["norm"]), params.get("lm_head", params["embed_tokens"])), cache
 
 
 def quantize(params, recipe, config=SMOLLM2):
-    """A function like `llama`, and the converted model to pass it in place of `params`."""
+    """A function like `llama`, and the converted model to pass it in place of `params`. It is rounded to nearest."""
     cache = jax.eval_shape(lambda: empty_cache(1, params["norm"].dtype, config))
     model = functools.partial(llama, config=config)
     plan = jaxq.prepare(model, params, np.int32([0]), np.int32(0), cache, recipe=recipe)
     return plan.infer, plan.convert(params, plan.calibrate(params))
+
+
+def quantize_well(params, recipe, windows, folder):
+    """The same with the best recipe, calibrated on `windows`. It is saved in `folder`, or loaded from there."""
+    digest = hashlib.sha256(f"{recipe} {params['norm'].dtype}".encode() + windows.tobytes()).hexdigest()
+    if (path := folder / f"smollm2-{digest[:12]}.safetensors").exists():
+        return jaxq.prepare(llama, params, windows[0], recipe=recipe).infer, jaxq.load(path)
+    print(f"Quantizing on {windows.size:,} tokens, to be kept as {path}", flush=True)
+    folder.mkdir(parents=True, exist_ok=True)
+    plan, qmodel = jaxq.quantize_language_model(llama, params, list(windows), recipe)
+    jaxq.save(path, qmodel)
+    return plan.infer, qmodel
 
 
 @functools.partial(jax.jit, static_argnames="forward", donate_argnames="cache")
@@ -137,22 +182,28 @@ def tokens_per_second(tokens, count=32):
 
 
 def main():
-    from tokenizers import Tokenizer
-
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("prompt", nargs="?", default="Why is the sky blue?")
     parser.add_argument("--bits", type=int, choices=(4, 8), default=4)
     parser.add_argument("--tokens", type=int, default=128, help="the longest answer")
     parser.add_argument("--pallas", action="store_true", help="use the Pallas kernels on a Hopper GPU or a TPU")
+    parser.add_argument("--text", type=Path, action="append", help="a file to calibrate on; by default, jaxq's manual")
+    parser.add_argument("--windows", type=int, default=32, help="at most, to calibrate on; 0 rounds to nearest at once")
+    parser.add_argument("--keep", type=Path, default=PROJECT / "build", help="the folder for the quantized model")
     options = parser.parse_args()
-    tokenizer = Tokenizer.from_file(download("tokenizer.json")).compile()
+    tokenizer = load_tokenizer()
     prompt = tokenizer.encode(TEMPLATE.format(options.prompt)).ids
     if not 3 <= options.tokens <= CONTEXT - len(prompt):
         parser.error(f"--tokens must be at least 3, and with the prompt's {len(prompt)} at most {CONTEXT}")
 
     dtype = jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16
     params = load_params(dtype)
-    infer, qmodel = quantize(params, INT4 if options.bits == 4 else INT8)
+    recipe = INT4 if options.bits == 4 else INT8
+    if options.windows > 0:
+        windows = np.random.default_rng(0).permutation(load_windows(options.text or sorted(PROJECT.glob("docs/*.md"))))
+        infer, qmodel = quantize_well(params, recipe, windows[: options.windows], options.keep)
+    else:
+        infer, qmodel = quantize(params, recipe)
 
     with jaxq.use_pallas(options.pallas):
         stream = tokenizer.decode_stream()

@@ -34,13 +34,13 @@ def load_params():
     return {name.removeprefix("transformer."): jnp.asarray(array) for name, array in kept.items()}
 
 
-def load_windows(folder, *names):
+def load_windows(folder, *names, model=MODEL):
     """The texts' tokens, as a batch of one for each full window."""
     try:
         text = "\n".join((Path(folder) / name).read_text(encoding="utf-8-sig") for name in names)
     except (OSError, UnicodeError) as error:
         raise SystemExit(f"Cannot read {', '.join(names)} as UTF-8: {error}. Name their folder with --texts.") from None
-    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).compile()
+    tokenizer = Tokenizer.from_file(hf_hub_download(model, "tokenizer.json")).compile()
     tokens = np.int32(tokenizer.encode(text).ids)
     return tokens[: len(tokens) // WINDOW * WINDOW].reshape(-1, 1, WINDOW)
 

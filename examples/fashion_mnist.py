@@ -1,4 +1,4 @@
-"""Train a small residual network on Fashion-MNIST, train it on in low-bit integers, and ship it.
+"""Train a residual network with batch norm on Fashion-MNIST, train it on in integers, and ship it to ONNX Runtime.
 
     python examples/fashion_mnist.py --bits 4
 
@@ -8,12 +8,14 @@ The data is Zalando Research's (Xiao, Rasul and Vollgraf, 2017; MIT licence). In
 
 import argparse
 import gzip
+from functools import partial
 from pathlib import Path
 
+import flax.linen as nn
 import jax
 import numpy as np
+import onnxruntime
 import optax
-from jax import lax
 from tqdm import tqdm
 
 import jaxq
@@ -35,95 +37,116 @@ def load(folder, split):
     return read("images-idx3", 16).reshape(-1, 28, 28, 1) / np.float32(255), read("labels-idx1", 8).astype(np.int32)
 
 
-def init(seed):
-    rng = np.random.default_rng(seed)
-
-    def layer(*shape):
-        kernel = rng.normal(0, np.prod(shape[:-1]) ** -0.5, shape)
-        return {"kernel": kernel.astype(np.float32), "bias": np.zeros(shape[-1], np.float32)}
-
-    def stage(inputs, width):
-        return {"down": layer(3, 3, inputs, width), "a": layer(3, 3, width, width), "b": layer(3, 3, width, width)}
-
-    return jax.device_put({"stages": [stage(1, 16), stage(16, 32)], "dense": layer(7 * 7 * 32, 10)})
-
-
-def network(params, x):
+class Network(nn.Module):
     """An ordinary float model. Nothing in it knows about quantization."""
 
-    def conv(layer, x, stride=1):
-        layout = ("NHWC", "HWIO", "NHWC")
-        return (
-            lax.conv_general_dilated(x, layer["kernel"], (stride, stride), "SAME", None, None, layout) + layer["bias"]
-        )
+    @nn.compact
+    def __call__(self, images, train=False):
+        def conv(x, width, stride=1):
+            x = nn.Conv(width, (3, 3), stride, use_bias=False)(x)
+            return nn.BatchNorm(use_running_average=not train, momentum=0.9)(x)
 
-    for stage in params["stages"]:
-        x = jax.nn.relu(conv(stage["down"], x, stride=2))
-        x = jax.nn.relu(x + conv(stage["b"], jax.nn.relu(conv(stage["a"], x))))
-    return x.reshape(len(x), -1) @ params["dense"]["kernel"] + params["dense"]["bias"]
+        x = images
+        for width in 16, 32:
+            x = nn.relu(conv(x, width, stride=2))
+            x = nn.relu(x + conv(nn.relu(conv(x, width)), width))
+        return nn.Dense(10)(x.reshape(x.shape[0], -1))
+
+
+def classify(variables, images):
+    return Network().apply(variables, images)
+
+
+def init(seed):
+    return jax.jit(Network().init)(jax.random.key(seed), np.zeros((1, 28, 28, 1), np.float32))
 
 
 def make_step(forward, optimizer):
-    def loss(trained, images, labels):
-        return optax.softmax_cross_entropy_with_integer_labels(forward(trained, images), labels).mean()
+    """`forward(trained, statistics, images)` gives the logits and the new batch statistics."""
+
+    def loss(trained, statistics, images, labels):
+        logits, statistics = forward(trained, statistics, images)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean(), statistics
 
     @jax.jit
-    def step(trained, state, images, labels):
-        updates, state = optimizer.update(jax.grad(loss)(trained, images, labels), state, trained)
-        return optax.apply_updates(trained, updates), state
+    def step(trained, statistics, state, images, labels):
+        gradients, statistics = jax.grad(loss, has_aux=True)(trained, statistics, images, labels)
+        updates, state = optimizer.update(gradients, state, trained)
+        return optax.apply_updates(trained, updates), statistics, state
 
     return step
 
 
-def train(forward, trained, data, epochs, learning_rate, seed):
+def train(forward, trained, statistics, data, epochs, learning_rate, seed):
     images, labels = data
     rng, count = np.random.default_rng(seed), len(images) // BATCH
     batches = np.concatenate([rng.permutation(len(images))[: count * BATCH] for _ in range(epochs)]).reshape(-1, BATCH)
     optimizer = optax.adam(optax.cosine_decay_schedule(learning_rate, len(batches)))
-    step, state = make_step(forward, optimizer), optimizer.init(trained)
+    step, state = make_step(forward, optimizer), (trained, statistics, optimizer.init(trained))
     for picked in tqdm(batches, "Training", leave=False, disable=None):
-        trained, state = jax.block_until_ready(step(trained, state, images[picked], labels[picked]))
-    return trained
+        state = jax.block_until_ready(step(*state, images[picked], labels[picked]))
+    return state[:2]
 
 
-def accuracy(forward, model, data):
+def in_float(params, statistics, images):
+    return Network().apply({"params": params} | statistics, images, train=True, mutable=["batch_stats"])
+
+
+def train_float(data, seed):
+    variables = init(seed)
+    params, statistics = train(in_float, variables.pop("params"), variables, data, 3, 2e-3, seed)
+    return {"params": params} | statistics
+
+
+def calibrated(variables, images, bits):
+    recipe = jaxq.Recipe(weights=jaxq.Spec(jaxq.QType(bits)), full_integer=True)
+    plan = jaxq.prepare(classify, variables, images[:BATCH], recipe=recipe)
+    return plan, plan.calibrate(variables, np.split(images[: 8 * BATCH], 8))
+
+
+def in_integers(plan):
+    """Each batch norm is folded into its convolution. Its scale and bias train, and its statistics are frozen."""
+    return lambda trained, statistics, images: (plan.apply(*trained, images), statistics)
+
+
+def train_quantized(plan, variables, qstate, data, seed):
+    """One optimizer trains the weights and the scales together."""
+    return train(in_integers(plan), (variables, qstate), None, data, 1, 5e-4, seed)[0]
+
+
+def accuracy(forward, data):
     images, labels = data
-    forward = jax.jit(forward)
-    guesses = [forward(model, images[start : start + 500]).argmax(-1) for start in range(0, len(images), 500)]
+    guesses = [forward(images[start : start + 500]).argmax(-1) for start in range(0, len(images), 500)]
     return np.mean(np.concatenate(guesses) == labels)
 
 
-def calibrated(params, images, bits):
-    spec = jaxq.Spec(jaxq.QType(bits))
-    plan = jaxq.prepare(network, params, images[:BATCH], recipe=jaxq.Recipe(weights=spec, activations=spec))
-    return plan, plan.calibrate(params, [(images[start : start + BATCH],) for start in range(0, 8 * BATCH, BATCH)])
-
-
-def train_quantized(plan, params, qstate, data, seed):
-    """One optimizer trains the weights and the scales together."""
-    return train(lambda trained, x: plan.apply(*trained, x), (params, qstate), data, 1, 5e-4, seed)
+def in_onnx_runtime(path):
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.x64quantprecision", "1")  # or sums saturate on a CPU without VNNI
+    session = onnxruntime.InferenceSession(path, options)
+    return lambda images: session.run(None, {"images": images})[0]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", type=Path, default=DEBIAN_FOLDER, help="the folder of the four .gz files")
-    parser.add_argument("--bits", type=int, default=4, choices=range(2, 9), help="of weights and activations")
+    parser.add_argument("--bits", type=int, default=4, choices=range(2, 9), help="of the weights; activations have 8")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--out", type=Path, default=Path("fashion_mnist.safetensors"), help="where to save the model")
+    parser.add_argument("--out", type=Path, default=Path("fashion_mnist.onnx"), help="where to save the model")
     options = parser.parse_args()
     training, test = load(options.data, "train"), load(options.data, "t10k")
 
-    params = train(network, init(options.seed), training, 3, 2e-3, options.seed)
-    print(f"float: {accuracy(network, params, test):.2%}")
+    variables = train_float(training, options.seed)
+    print(f"float: {accuracy(partial(jax.jit(classify), variables), test):.2%}")
 
-    plan, qstate = calibrated(params, training[0], options.bits)
-    print(f"{options.bits}-bit, calibrated: {accuracy(plan.infer, plan.convert(params, qstate), test):.2%}")
+    plan, qstate = calibrated(variables, training[0], options.bits)
+    print(f"{options.bits}-bit, calibrated: {accuracy(partial(plan.apply, variables, qstate), test):.2%}")
 
-    params, qstate = train_quantized(plan, params, qstate, training, options.seed)
-    print(plan.report(params, qstate, test[0][:BATCH]))
+    qmodel = plan.convert(*train_quantized(plan, variables, qstate, training, options.seed))
+    print(f"{options.bits}-bit, trained: {accuracy(partial(plan.infer, qmodel), test):.2%}")
 
-    jaxq.save(options.out, plan.convert(params, qstate))
-    print(f"{options.bits}-bit, trained, from {options.out}: {accuracy(plan.infer, jaxq.load(options.out), test):.2%}")
+    jaxq.onnx.save(options.out, plan, qmodel, test[0][:1])
+    print(f"{options.out} in ONNX Runtime: {accuracy(in_onnx_runtime(options.out), test):.2%}")
 
 
 if __name__ == "__main__":

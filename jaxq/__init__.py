@@ -1,6 +1,6 @@
 """Quantized tensors for JAX: exact integer ops that train. The names in `__all__` are the public API."""
 
-from jaxq import aimet, plot, qnn
+from jaxq import aimet, onnx, plot, qnn
 from jaxq.calibrate.choose import choose_qparams
 from jaxq.calibrate.noise import sqnr
 from jaxq.calibrate.observers import Observer
@@ -14,6 +14,8 @@ from jaxq.formats import jax_export as _jax_export  # noqa: F401
 from jaxq.formats.files import load, save
 from jaxq.formats.onnx_bytes import from_onnx_bytes, to_onnx_bytes
 from jaxq.kernels.pallas import use_pallas
+from jaxq.model.batches import Batch
+from jaxq.model.language_model import quantize_language_model
 from jaxq.model.plan import Plan, prepare
 from jaxq.model.recipe import Recipe, Spec
 from jaxq.model.report import Report
@@ -29,12 +31,14 @@ from jaxq.ops.packing import pack, unpack
 from jaxq.ops.pad import pad
 from jaxq.ops.pooling import avg_pool, max_pool, mean
 from jaxq.ops.quantize import dequantize, fake_quantize, quantize, quantize_per_channel, quantize_per_tensor, requantize
+from jaxq.ops.ragged import ragged_dot
 from jaxq.ops.resize import resize
 from jaxq.ops.shape import batched
 from jaxq.ops.sharding import partition_specs, shard
 from jaxq.ops.writes import dynamic_update_slice
 
 __all__ = [
+    "Batch",
     "Observer",
     "Plan",
     "QParams",
@@ -70,6 +74,7 @@ __all__ = [
     "max_pool",
     "mean",
     "mul",
+    "onnx",
     "pack",
     "pad",
     "partition_specs",
@@ -84,12 +89,14 @@ __all__ = [
     "qnn",
     "quantize",
     "quantize_blockwise_expansion",
+    "quantize_language_model",
     "quantize_per_channel",
     "quantize_per_tensor",
     "quint2",
     "quint4",
     "quint8",
     "quint16",
+    "ragged_dot",
     "relu",
     "relu6",
     "requantize",

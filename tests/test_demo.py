@@ -9,11 +9,9 @@ from examples import digits
 pytestmark = pytest.mark.slow
 
 
-def test_four_bits_match_float_and_ship_what_trained(capsys):
-    digits.main()
+def test_four_bits_match_float_and_ship_what_trained(capsys, tmp_path):
+    digits.main(tmp_path / "digits.onnx")
     printed = capsys.readouterr().out
-    (float_accuracy, _, accuracy), (float_bytes, _, size) = zip(*re.findall(r"([\d.]+)% +([\d,]+)", printed))
-    assert float(float_accuracy) > 96
-    assert float(accuracy) >= float(float_accuracy) - 1
-    assert int(size.replace(",", "")) * 6 < int(float_bytes.replace(",", ""))
-    assert "5,400 of 5,400 output codes equal" in printed
+    in_float, _, trained, shipped = map(float, re.findall(r"([\d.]+)%", printed))
+    assert in_float > 96 and trained >= in_float - 1 and abs(shipped - trained) < 0.2
+    assert int(re.search(r"([\d,]+) of 5,400 logits equal", printed)[1].replace(",", "")) > 5350

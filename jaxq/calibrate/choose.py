@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxq.calibrate import ranges
 from jaxq.calibrate.observers import Observer
@@ -12,6 +12,7 @@ from jaxq.core.granularity import Axis, BlockSize, grouped
 from jaxq.core.jit import compiled
 from jaxq.core.qparams import QParams, from_grid
 from jaxq.core.qtype import QTypeLike, qint8
+from jaxq.core.scales import ScaleDtype, as_scale_dtype, check_scale_fits, chosen_scale, stored_scale
 from jaxq.kernels.devices import replicated
 
 
@@ -24,6 +25,7 @@ def choose_qparams(
     block_size: BlockSize = None,
     method: str = "minmax",
     percentile: float = ranges.DEFAULT_PERCENTILE,
+    scale_dtype: DTypeLike | None = None,
 ) -> QParams:
     """A grid for `x`. NaN, infinities and masks of the lowest float are left out, and the result has no gradient.
 
@@ -31,6 +33,7 @@ def choose_qparams(
     `"tight"` is the finest symmetric grid that clips nothing: it uses the lowest code, and the half step past
     each end. `"percentile"` covers that share of the magnitudes or, if affine, cuts the rest off each end.
     `"mse"` searches for the range with the least squared error, and is never worse than min-max by that measure.
+    With a `scale_dtype`, as in `QParams`, scales are then rounded up to it, so that they still cover their range.
 
     >>> jaxq.choose_qparams(jnp.array([-1.0, 4.1]), jaxq.quint8)
     QParams(scale=0.02, zero_point=50, dtype=quint8)
@@ -41,15 +44,27 @@ def choose_qparams(
     options = Observer(
         dtype, symmetric=symmetric, axis=axis, block_size=block_size, method=method, percentile=percentile
     )
-    return _choose(checks.as_array(x, "x"), options=options)
+    stored_as = as_scale_dtype(scale_dtype)
+    qparams = choose(checks.as_array(x, "x"), options=options, scale_dtype=stored_as)
+    check_scale_fits(qparams._leaves[0], stored_as, "A scale for x", was_chosen=True)
+    return qparams
 
 
 @compiled
-def _choose(x: Array, *, options: Observer) -> QParams:
+def choose(x: Array, importance: Array | None = None, *, options: Observer, scale_dtype: ScaleDtype) -> QParams:
+    """With an `importance` for each value, "mse" weighs the squared errors by it."""
     dtype, symmetric, named, method = options.dtype, options.symmetric, options.granularity, options.method
     counts, blocks = named.layout(x.shape)
+
+    def covering(low: Array, high: Array) -> QParams:
+        grid = ranges.range_grid(low, high, dtype, symmetric, blocks)
+        grid = grid._replace(scale=chosen_scale(grid.scale, scale_dtype), scale_dtype=scale_dtype)
+        if scale_dtype is not None and not symmetric:
+            grid = grid._replace(zero_point=ranges.affine_zero_point(low, stored_scale(grid.scale, scale_dtype), dtype))
+        return from_grid(grid)
+
     if method == "minmax" or not x.size:
-        return from_grid(ranges.range_grid(*ranges.finite_range(x, counts, blocks), dtype, symmetric, blocks))
+        return covering(*ranges.finite_range(x, counts, blocks))
     x, kept = ranges.counted(replicated(x) if method == "percentile" else x)  # a sort needs all of it
     left_out = np.float32(np.nan if method == "percentile" else 0)  # zero has no error on any grid
     x = jnp.where(kept, x, left_out)
@@ -61,9 +76,10 @@ def _choose(x: Array, *, options: Observer) -> QParams:
         return jnp.nanquantile(abs(values) if of_magnitudes else values, share, shared, keepdims=True)
 
     if method == "mse":
-        low, high = ranges.least_error_range(values, shared, low, high, dtype, symmetric)
+        weights = None if importance is None else grouped(importance, counts, blocks)[0]
+        low, high = ranges.least_error_range(values, shared, low, high, dtype, symmetric, importance=weights)
     elif method == "tight":
         low, high = ranges.tight_range(low, high, dtype, symmetric)
     elif shared:
         low, high = ranges.percentile_range(quantile, low, high, options.percentile, symmetric)
-    return from_grid(ranges.range_grid(low.reshape(counts), high.reshape(counts), dtype, symmetric, blocks))
+    return covering(low.reshape(counts), high.reshape(counts))

@@ -103,6 +103,7 @@ def least_error_range(
     dtype: QType,
     symmetric: bool,
     bins: tuple[Array, Array] | None = None,
+    importance: Array | None = None,
 ) -> tuple[Array, Array]:
     """The part of `low..high` whose grid rounds `values` with the least squared error, summed over `shared`.
 
@@ -114,7 +115,7 @@ def least_error_range(
         grid = range_grid(bottom, top, dtype, symmetric)
         scaled = values / grid.scale
         miss = grid.element.nearest(scaled, grid.zero_point.astype(jnp.float32)) - scaled
-        squares = miss * miss
+        squares = miss * miss if importance is None else miss * miss * importance
         if bins is not None:
             counts, widths = bins
             # The values of a wide bin lie anywhere between two codes, not at its centre.

@@ -12,7 +12,7 @@ from jaxq.core.element import IntegerElement, element_of
 from jaxq.core.granularity import Blocks, Shape
 from jaxq.core.qtype import QType
 from jaxq.core.rounding import widen
-from jaxq.core.scales import TwoLevelScales
+from jaxq.core.scales import ScaleDtype, TwoLevelScales
 
 LEAF_NAMES = "scale", "zero_point", "multiplier"  # pytree keys, which saved checkpoints hold
 
@@ -26,12 +26,20 @@ class Grid(NamedTuple):
     blocks: Blocks = ()
     multiplier: Array | None = None  # blockwise expansion: a small integer per block
     multiplier_bits: int = 0
+    scale_dtype: ScaleDtype = None  # how a tensor stores `scale`, which has that type or float32 values that fit it
 
     @classmethod
-    def from_leaves(cls, leaves: Iterable[Any], dtype: QType, blocks: Blocks = (), multiplier_bits: int = 0) -> "Grid":
+    def from_leaves(
+        cls,
+        leaves: Iterable[Any],
+        dtype: QType,
+        blocks: Blocks = (),
+        multiplier_bits: int = 0,
+        scale_dtype: ScaleDtype = None,
+    ) -> "Grid":
         """The reverse of `leaves`."""
         scale, zero_point, *rest = leaves
-        return cls(scale, zero_point, dtype, blocks, next(iter(rest), None), multiplier_bits)
+        return cls(scale, zero_point, dtype, blocks, next(iter(rest), None), multiplier_bits, scale_dtype)
 
     @property
     def element(self) -> IntegerElement:
@@ -48,9 +56,13 @@ class Grid(NamedTuple):
 
     @property
     def wide_scale(self) -> Array:
-        """`scale` to compute with. A `tree.map` may have cast it to another float type."""
+        """`scale` to compute with: float32, whatever a tensor stores or a `tree.map` has cast it to."""
         dtype = getattr(self.scale, "dtype", None)
         return widen(self.scale) if dtype in (jnp.bfloat16, jnp.float16, jnp.float64) else self.scale
+
+    def widened(self) -> "Grid":
+        """The same values, stored with float32 scales."""
+        return self._replace(scale=self.wide_scale, scale_dtype=None)
 
     @property
     def step(self) -> Array:
@@ -75,11 +87,11 @@ class Grid(NamedTuple):
         parts = [f"per channel on axis {', '.join(axes)}"] if axes else []
         parts += [f"blocks of {size} on axis {i}" for i, size in enumerate(sizes) if size > 1]
         parts += [f"{self.multiplier_bits}-bit multipliers"] if self.multiplier_bits else []
-        return ", ".join(parts) or "per tensor"
+        return (", ".join(parts) or "per tensor") + ("" if self.scale_dtype is None else f", {self.scale_dtype} scales")
 
 
 jax.tree_util.register_pytree_node(
     Grid,
-    lambda grid: (grid.leaves, (grid.dtype, grid.blocks, grid.multiplier_bits)),
+    lambda grid: (grid.leaves, (grid.dtype, grid.blocks, grid.multiplier_bits, grid.scale_dtype)),
     lambda static, leaves: Grid.from_leaves(leaves, *static),
 )

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxq.core import checks, granularity
 from jaxq.core.element import element_of
@@ -14,7 +14,7 @@ from jaxq.core.grad_carrier import straight_through
 from jaxq.core.granularity import Axis, BlockSize, Granularity, Shape
 from jaxq.core.grid import LEAF_NAMES, Grid
 from jaxq.core.qtype import QType, QTypeLike, as_qtype, qint8
-from jaxq.core.scales import clamp_scale
+from jaxq.core.scales import ScaleDtype, as_scale_dtype, check_scale_fits, stored_scale
 
 
 class QParamsStatic(NamedTuple):
@@ -23,6 +23,9 @@ class QParamsStatic(NamedTuple):
     # Taken from a tensor: the leaves say by their shape which axes vary, and align from the end.
     laid_out: bool = False
     multiplier_bits: int = 0
+    scale_dtype: ScaleDtype = (
+        None  # of the tensors that it makes. Its own leaf stays float32, so that it can be learned
+    )
 
 
 class QParams:
@@ -34,6 +37,8 @@ class QParams:
         dtype: The type of the codes.
         axis: The axis or axes with one scale per index.
         block_size: Maps an axis to a size, for one scale per block. The last block may be short.
+        scale_dtype: `jnp.bfloat16` or `jnp.float16`, for tensors that store their scales in half the bytes. The scale
+            is rounded to it, and codes are rounded against the result.
 
     >>> grid = jaxq.QParams([0.5, 0.25], dtype=jaxq.qint4, axis=0)
     >>> jaxq.quantize(jnp.ones((2, 3)), grid).int_repr.tolist()
@@ -52,14 +57,25 @@ class QParams:
         *,
         axis: Axis = None,
         block_size: BlockSize = None,
+        scale_dtype: DTypeLike | None = None,
     ) -> None:
-        checked = make_qparams(scale, zero_point, dtype, granularity.as_granularity(axis, block_size))
+        named = granularity.as_granularity(axis, block_size)
+        checked = make_qparams(scale, zero_point, dtype, named, scale_dtype=scale_dtype)
         self._leaves, self._static = tuple(map(jnp.array, checked._leaves)), checked._static
 
     @property
     def scale(self) -> Array:
-        """The step between two codes."""
-        return Grid.from_leaves(self._leaves, self.dtype, (), self._static.multiplier_bits).step
+        """The step between two codes, as float32, after rounding to `scale_dtype`."""
+        grid, scale_dtype = (
+            Grid.from_leaves(self._leaves, self.dtype, (), self._static.multiplier_bits),
+            self._static.scale_dtype,
+        )
+        return grid.step if scale_dtype is None else grid.times_multiplier(stored_scale(grid.scale, scale_dtype))
+
+    @property
+    def scale_dtype(self) -> np.dtype:
+        """The type in which a tensor on this grid stores its scales."""
+        return np.dtype(np.float32) if self._static.scale_dtype is None else self._static.scale_dtype
 
     @property
     def zero_point(self) -> Array:
@@ -74,6 +90,7 @@ class QParams:
     def __repr__(self) -> str:
         axes, blocks = self._static.granularity
         named = (f", axis={axes}" if axes else "") + (f", block_size={dict(blocks)}" if blocks else "")
+        named += "" if self._static.scale_dtype is None else f", scale_dtype={self.scale_dtype}"
         scale, zero_point = map(summarize, self._leaves[:2])
         return f"QParams(scale={scale}, zero_point={zero_point}, dtype={self.dtype}{named})"
 
@@ -103,19 +120,24 @@ def summarize(leaf: Any) -> str:
     values = checks.readable(leaf, wait=True)
     if values is None or not values.size or values.dtype == jax.dtypes.float0:
         return f"{leaf.dtype}{list(leaf.shape)}"
-    low, high = f"{values.min():.6g}", f"{values.max():.6g}"
+    low, high = f"{values.min().item():.6g}", f"{values.max().item():.6g}"
     return low if low == high else f"{low}..{high}"
 
 
-def make_qparams(scale: Any, zero_point: Any, dtype: Any, named: Granularity, prefix: str = "") -> QParams:
+def make_qparams(
+    scale: Any, zero_point: Any, dtype: Any, named: Granularity, prefix: str = "", scale_dtype: Any = None
+) -> QParams:
     """Checked QParams whose host values stay on the host. `prefix` starts the arguments' names: "out_" in ops."""
     dtype = as_qtype(dtype, f"{prefix}dtype")
     scale = checks.as_scale(scale, f"{prefix}scale", wait=not prefix)  # an op never waits for a device
     zero_point = checks.as_zero_point(zero_point, dtype, f"{prefix}zero_point", wait=not prefix)
-    return unflatten_qparams(QParamsStatic(dtype, named), (scale, zero_point))
+    check_scale_fits(scale, scale_dtype := as_scale_dtype(scale_dtype), f"{prefix}scale")
+    return unflatten_qparams(QParamsStatic(dtype, named, scale_dtype=scale_dtype), (scale, zero_point))
 
 
-def as_qparams(scale: Any, zero_point: Any, dtype: Any, named: Granularity, prefix: str = "") -> QParams | None:
+def as_qparams(
+    scale: Any, zero_point: Any, dtype: Any, named: Granularity, prefix: str = "", scale_dtype: Any = None
+) -> QParams | None:
     """The grid that a function's arguments name, if any."""
     if scale is None:
         if zero_point is not None:
@@ -123,6 +145,7 @@ def as_qparams(scale: Any, zero_point: Any, dtype: Any, named: Granularity, pref
         return None
     if isinstance(scale, QParams):
         other_type = dtype is not None and as_qtype(dtype, f"{prefix}dtype") != scale.dtype
+        other_type |= scale_dtype is not None and as_scale_dtype(scale_dtype) != scale._static.scale_dtype
         if zero_point is not None or other_type or named != Granularity():
             raise ValueError(
                 f"{prefix}scale is a QParams, which already sets the zero point, type and granularity. "
@@ -130,14 +153,14 @@ def as_qparams(scale: Any, zero_point: Any, dtype: Any, named: Granularity, pref
             )
         return scale
     dtype = qint8 if dtype is None else dtype
-    return make_qparams(scale, 0 if zero_point is None else zero_point, dtype, named, prefix)
+    return make_qparams(scale, 0 if zero_point is None else zero_point, dtype, named, prefix, scale_dtype)
 
 
 def from_grid(grid: Grid) -> QParams:
     if not grid.blocks and all(count == 1 for count in grid.counts):
-        static = QParamsStatic(grid.dtype, multiplier_bits=grid.multiplier_bits)
+        static = QParamsStatic(grid.dtype, multiplier_bits=grid.multiplier_bits, scale_dtype=grid.scale_dtype)
         return unflatten_qparams(static, [leaf.reshape(()) for leaf in grid.leaves])
-    static = QParamsStatic(grid.dtype, Granularity(blocks=grid.blocks), True, grid.multiplier_bits)
+    static = QParamsStatic(grid.dtype, Granularity(blocks=grid.blocks), True, grid.multiplier_bits, grid.scale_dtype)
     return unflatten_qparams(static, grid.leaves)
 
 
@@ -146,7 +169,7 @@ def fit(qparams: QParams, shape: Shape) -> Grid:
 
     A float zero point stays a float, rounded, so that its gradient passes.
     """
-    dtype, named, laid_out, multiplier_bits = qparams._static
+    dtype, named, laid_out, multiplier_bits, scale_dtype = qparams._static
     counts, blocks = named.layout(shape)
 
     def lay_out(leaf: Any, name: str) -> Array:
@@ -175,10 +198,8 @@ def fit(qparams: QParams, shape: Shape) -> Grid:
         zero_point = straight_through(element_of(dtype).clamp(zero_point), zero_point)
     else:
         zero_point = element_of(dtype).clamp(zero_point)
-    # Straight through, so that a learned scale that stepped out of range can come back.
-    scale = scale.astype(jnp.float32)
-    scale = straight_through(clamp_scale(scale), scale)
-    return Grid.from_leaves((scale, zero_point, *multiplier), dtype, blocks, multiplier_bits)
+    scale = stored_scale(scale, scale_dtype)
+    return Grid.from_leaves((scale, zero_point, *multiplier), dtype, blocks, multiplier_bits, scale_dtype)
 
 
 jitted_fit = jax.jit(fit, static_argnums=1)  # one dispatch, for use outside an op

@@ -18,6 +18,7 @@ from jaxq.core.grid import LEAF_NAMES, Grid
 from jaxq.core.packing import Packing, unpack_at, unpack_codes
 from jaxq.core.qparams import QParams, as_qparams, from_grid, jitted_fit, summarize
 from jaxq.core.qtype import QType, QTypeLike, as_qtype
+from jaxq.core.scales import scale_dtype_of
 from jaxq.core.sizes import is_symbolic
 
 
@@ -94,8 +95,13 @@ class QTensor(metaclass=_NamesTheFix):
 
     @property
     def scale(self) -> Array:
-        """A scalar if per tensor. Otherwise it has the data's rank, with one entry per channel or block."""
-        return self._per_grid(from_grid(grid_of(self)).scale)
+        """float32: a scalar if per tensor, or else of the data's rank, with one entry per channel or block."""
+        return self._per_grid(from_grid(grid_of(self).widened()).scale)
+
+    @property
+    def scale_dtype(self) -> np.dtype:
+        """The type in which the scales are stored."""
+        return self._leaves[0].dtype
 
     @property
     def zero_point(self) -> Array:
@@ -210,7 +216,7 @@ def _mirrored(grid: Grid) -> Grid:
     if grid.zero_point.shape == grid.counts and grid.multiplier is None:
         mirrored = grid.dtype.qmin + grid.dtype.qmax - grid.zero_point
         grid = grid._replace(zero_point=jnp.where(grid.scale < 0, mirrored, grid.zero_point))
-    return grid._replace(scale=abs(grid.scale))
+    return grid._replace(scale=abs(grid.wide_scale))
 
 
 def _as_codes(codes: Any, dtype: QType) -> Array:
@@ -231,6 +237,8 @@ def assemble(stored: Array, grid: Grid, carrier: Array | None = None, packing: P
     """A QTensor from valid parts. The grad carrier is kept only where a gradient may need it."""
     if grid.zero_point.dtype != jnp.int32:
         grid = grid._replace(zero_point=grid.zero_point.astype(jnp.int32))
+    if grid.scale_dtype is not None and grid.scale.dtype != grid.scale_dtype:
+        grid = grid._replace(scale=grid.scale.astype(grid.scale_dtype))
     kept = carrier is not None and (checks.is_tracer(carrier) or carriers_are_leaves.value)
     made = provenance.record(stored.shape, grid, packing)
     static = QTensorStatic(grid.dtype, grid.blocks, grid.multiplier_bits, packing, made)
@@ -278,7 +286,7 @@ def grid_of(q: QTensor) -> Grid:
                 "Map or shard a tensor with its scales: see jaxq.batched and jaxq.partition_specs."
             )
     _check_types(q)
-    return Grid.from_leaves(q._leaves, dtype, blocks, multiplier_bits)
+    return Grid.from_leaves(q._leaves, dtype, blocks, multiplier_bits, scale_dtype_of(q._leaves[0]))
 
 
 def _check_types(q: QTensor) -> None:

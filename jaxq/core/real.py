@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 from jax import Array
 
 from jaxq.core.arguments import as_qtensor
@@ -21,7 +22,7 @@ def integer_parts(q: QTensor) -> tuple[Array, Array]:
 def kept_grid(q: QTensor) -> Grid:
     """The tensor's grid, for an op that rounds its result onto it."""
     grid = grid_of(q)
-    return grid._replace(scale=nonzero_scale(grid.scale))
+    return grid._replace(scale=nonzero_scale(grid.wide_scale))
 
 
 def real(x: Any) -> Array:
@@ -29,7 +30,9 @@ def real(x: Any) -> Array:
     if not isinstance(x, QTensor):
         return rounding_barrier(widen(x))
     whole, scale = integer_parts(x)
-    value, carrier = finite_rounding_barrier(whole * scale), grad_carrier_of(x)
+    # A scale that overflowed its type makes NaN, which must show.
+    barrier = finite_rounding_barrier if x.scale_dtype == np.float32 else rounding_barrier
+    value, carrier = barrier(whole * scale), grad_carrier_of(x)
     return value if carrier is None else straight_through(value, carrier)
 
 

@@ -25,6 +25,12 @@ def rounding_barrier(x: Array) -> Array:
 
 
 @_with_identity_gradient
+def exact_rounding_barrier(x: Array) -> Array:
+    """`rounding_barrier` for a model's own values, in which the largest float may be a mask and must stay finite."""
+    return jnp.where(x == x, x, float("nan"))
+
+
+@_with_identity_gradient
 def finite_rounding_barrier(x: Array) -> Array:
     """`rounding_barrier` in one instruction, for an `x` that is no NaN and may saturate."""
     return jnp.where(x < _HUGE, x, _HUGE)

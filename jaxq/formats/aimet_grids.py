@@ -29,7 +29,7 @@ def as_encoding(name: str, value: Any, version: str) -> Encoding:
         raise ValueError("it is empty. Leave it out.")
     checks.as_scale(layouts.on_host(value._leaves[0]), "scale", wait=True)
     shape = value.shape if isinstance(value, QTensor) else _smallest_shape(value)
-    grid = grid_of(value) if isinstance(value, QTensor) else fit(value, shape)
+    grid = (grid_of(value) if isinstance(value, QTensor) else fit(value, shape)).widened()
     scale, zero_point, *multipliers = map(layouts.on_host, grid.leaves)
     scale, zero_point = np.broadcast_arrays(scale, zero_point.astype(np.int64))
     axes, sizes = layouts.varying_axes(*grid.leaves), block_sizes(grid.blocks, len(shape))

@@ -12,7 +12,7 @@ from jaxq.core.granularity import Shape
 from jaxq.core.grid import Grid
 from jaxq.core.scales import TwoLevelScales
 
-VERSION = 1
+VERSIONS = "1", "2"  # a file gets the first that can say what it holds
 METADATA_KEY = "jaxq"  # the only one: safetensors writes several in a random order
 
 Node: TypeAlias = dict[str, Any]
@@ -68,9 +68,10 @@ def check_grid(grid: Grid, of_tensor: bool) -> None:
     """
     scale, zero_point, *_ = map(np.asarray, grid.leaves)
     if of_tensor:
-        if scale.dtype != np.float32 or zero_point.dtype != np.int32:
+        stored = np.dtype(np.float32) if grid.scale_dtype is None else grid.scale_dtype
+        if scale.dtype != stored or zero_point.dtype != np.int32:
             raise ValueError(
-                f"a QTensor has a float32 scale and an int32 zero point, got {scale.dtype} and {zero_point.dtype}. "
+                f"a QTensor has a {stored} scale and an int32 zero point, got {scale.dtype} and {zero_point.dtype}. "
                 "Leave QTensors out when casting a tree."
             )
         checks.as_scale(scale, "scale", wait=True)

@@ -23,6 +23,7 @@ from jaxq.core.packing import Packing, pack_codes
 from jaxq.core.qparams import QParams, QParamsStatic, unflatten_qparams
 from jaxq.core.qtensor import QTensor, assemble
 from jaxq.core.qtype import QType
+from jaxq.core.scales import as_scale_dtype
 from jaxq.formats import file_format
 from jaxq.formats.bitstream import from_stream, stream_bytes
 from jaxq.formats.fields import brief, field, naming, present
@@ -134,7 +135,7 @@ class Reader:
     def _qparams(self, node: Node, like: Any) -> Loader:
         grid = self._grid(node)
         named = Granularity(_integers(field(node, "axes", list)), grid.blocks)
-        static = QParamsStatic(grid.dtype, named, field(node, "aligned", bool), grid.multiplier_bits)
+        static = QParamsStatic(grid.dtype, named, field(node, "aligned", bool), grid.multiplier_bits, grid.scale_dtype)
         _match(like, f"QParams of {grid.dtype}", isinstance(like, QParams) and like.dtype == grid.dtype)
         return lambda: unflatten_qparams(static, _read_grid(grid, of_tensor=False).leaves)
 
@@ -143,7 +144,8 @@ class Reader:
         saved, bits = field(node, "type", dict), field(node, "multiplier_bits", int)
         dtype = QType(field(saved, "bits", int), field(saved, "signed", bool), field(saved, "narrow", bool))
         leaves = [self._tensor(node, name) for name in LEAF_NAMES[: 3 if bits else 2]]
-        return Grid.from_leaves(leaves, dtype, _blocks(node), bits)
+        named = file_format.dtype_named(field(node, "scale_dtype", str)) if "scale_dtype" in node else None
+        return Grid.from_leaves(leaves, dtype, _blocks(node), bits, as_scale_dtype(named))
 
     def _tensor(self, node: Node, key: str) -> Tensor:
         saved = field(node, key, dict)

@@ -13,6 +13,7 @@ from jaxq.core import checks
 from jaxq.core.grid import LEAF_NAMES, Grid
 from jaxq.core.qparams import QParams
 from jaxq.core.qtensor import QTensor, codes_of, grid_of, packing_of
+from jaxq.core.scales import scale_dtype_of
 from jaxq.formats import file_format
 from jaxq.formats.bitstream import to_stream
 from jaxq.formats.fields import naming
@@ -28,6 +29,7 @@ class Writer:
 
     def __init__(self) -> None:
         self.tensors: dict[str, np.ndarray] = {}
+        self.version = 1
         self.omitted: list[str] = []  # the leaves that are not saved, other than functions and types
 
     def node(self, value: Any, keys: Keys = (), in_object: bool = False) -> Node:
@@ -94,10 +96,14 @@ class Writer:
 
     def _grid(self, value: QTensor | QParams, keys: Keys) -> Node:
         leaves, bits = list(map(on_host, value._leaves)), value._static.multiplier_bits
-        check_grid(Grid.from_leaves(leaves, value.dtype, (), bits), of_tensor=isinstance(value, QTensor))
+        scale_dtype = scale_dtype_of(leaves[0]) if isinstance(value, QTensor) else value._static.scale_dtype
+        check_grid(Grid.from_leaves(leaves, value.dtype, (), bits, scale_dtype), of_tensor=isinstance(value, QTensor))
         dtype = {"bits": value.dtype.bits, "signed": value.dtype.signed, "narrow": value.dtype.narrow}
         tensors = {name: self._tensor(leaf, (*keys, name)) for name, leaf in zip(LEAF_NAMES, leaves)}
-        return {"type": dtype, "multiplier_bits": bits} | tensors
+        node = {"type": dtype, "multiplier_bits": bits} | tensors
+        if scale_dtype is not None:
+            node["scale_dtype"], self.version = scale_dtype.name, 2
+        return node
 
     def _tensor(self, value: Any, keys: Keys) -> Node:
         array = on_host(value)

@@ -11,7 +11,7 @@ import safetensors.numpy
 from jaxq.core.warn import warn
 from jaxq.formats.atomic import FilePath, as_path, replacing
 from jaxq.formats.fields import brief, naming
-from jaxq.formats.file_format import METADATA_KEY, VERSION, checksum
+from jaxq.formats.file_format import METADATA_KEY, VERSIONS, checksum
 from jaxq.formats.file_reader import NO_LIKE, Reader
 from jaxq.formats.file_writer import Writer
 
@@ -39,7 +39,7 @@ def save(path: FilePath, tree: Any) -> None:
         )
     with replacing(path) as draft:
         try:
-            metadata = {METADATA_KEY: f"{VERSION} {checksum(manifest)} {manifest}"}
+            metadata = {METADATA_KEY: f"{writer.version} {checksum(manifest)} {manifest}"}
             safetensors.numpy.save_file(writer.tensors, draft, metadata)
         except safetensors.SafetensorError as error:
             raise OSError(f"{path}: could not be written ({error}).") from None
@@ -88,9 +88,9 @@ def _manifest(metadata: dict[str, str]) -> str:
     if METADATA_KEY not in metadata:
         raise ValueError("this is a safetensors file, but jaxq.save did not write it. Use safetensors' load_file.")
     version, _, rest = metadata[METADATA_KEY].partition(" ")
-    if version != str(VERSION):
+    if version not in VERSIONS:
         raise ValueError(
-            f"this file has format version {version[:20]}, and this jaxq reads version {VERSION}. Upgrade jaxq."
+            f"this file has format version {version[:20]}, and this jaxq reads up to {VERSIONS[-1]}. Upgrade jaxq."
         )
     expected, _, manifest = rest.partition(" ")
     if checksum(manifest) != expected:

@@ -13,6 +13,7 @@ from jaxq.core.provenance import Provenance
 from jaxq.core.qparams import QParams, QParamsStatic
 from jaxq.core.qtensor import QTensor, QTensorStatic
 from jaxq.core.qtype import QType
+from jaxq.core.scales import as_scale_dtype
 
 # Exported files hold these names and the order of the fields below, so neither may change.
 
@@ -31,9 +32,15 @@ def _qtensor_static(data: bytes) -> QTensorStatic:
     return QTensorStatic(QType(*dtype), blocks, multiplier_bits, packing and Packing(*packing), made)
 
 
+def _dump_qparams(static: QParamsStatic) -> bytes:
+    """With float32 scales it has no fifth field, which older versions could not read."""
+    return _dumps(*static[:4], *([] if static.scale_dtype is None else [static.scale_dtype.name]))
+
+
 def _qparams_static(data: bytes) -> QParamsStatic:
-    dtype, granularity, *rest = _as_tuples(json.loads(data))
-    return QParamsStatic(QType(*dtype), Granularity(*granularity), *rest)
+    dtype, granularity, laid_out, multiplier_bits, *named = _as_tuples(json.loads(data))
+    scale_dtype = as_scale_dtype(named[0] if named else None)
+    return QParamsStatic(QType(*dtype), Granularity(*granularity), laid_out, multiplier_bits, scale_dtype)
 
 
 jax.export.register_pytree_node_serialization(
@@ -45,7 +52,7 @@ jax.export.register_pytree_node_serialization(
 jax.export.register_pytree_node_serialization(
     QParams,
     serialized_name="jaxq.QParams",
-    serialize_auxdata=lambda static: _dumps(*static),
+    serialize_auxdata=_dump_qparams,
     deserialize_auxdata=_qparams_static,
 )
 jax.export.register_namedtuple_serialization(WithCarrier, serialized_name="jaxq.WithCarrier")

@@ -66,7 +66,7 @@ def to_encoding(q: QTensor | ArrayLike) -> Encoding:
     if not isinstance(q, QTensor):
         checks.as_array(q, "q", range_checked=True)
         return Undefined()
-    grid = grid_of(q)
+    grid = grid_of(q).widened()
     with naming(f"No QNN encoding fits {q.dtype}{list(q.shape)}, {grid.describe()}"):
         scale, offset = layouts.on_host(grid.scale), -layouts.on_host(grid.zero_point).astype(np.int64)
         if grid.multiplier is not None:

@@ -13,6 +13,7 @@ from jaxq.model import control_flow, lowering
 from jaxq.model.graph import Graph, Node, Value
 
 States: TypeAlias = dict[str, Any]
+Replace: TypeAlias = Callable[[Array, "Scope"], Array]  # gives what takes a value's place, ahead of any tap
 
 
 class Tap(NamedTuple):
@@ -24,11 +25,15 @@ class Tap(NamedTuple):
 
 
 def evaluate(
-    graph: Graph, inputs: Mapping[Value, Any], taps: Mapping[Value, Tap] | None = None, states: States | None = None
+    graph: Graph,
+    inputs: Mapping[Value, Any],
+    taps: Mapping[Value, Tap] | None = None,
+    states: States | None = None,
+    replacements: Mapping[Value, Replace] | None = None,
 ) -> tuple[list[Any], States]:
     """The outputs, and the taps' states after the run."""
     with carriers_are_leaves(True), control_flow.without_scan3():
-        return Scope(collections.ChainMap(), taps or {}).run(graph, inputs, states or {})
+        return Scope(collections.ChainMap(), taps or {}, replacements or {}).run(graph, inputs, states or {})
 
 
 @dataclasses.dataclass
@@ -37,27 +42,37 @@ class Scope:
 
     values: collections.ChainMap[Value, Any]
     taps: Mapping[Value, Tap]
+    replacements: Mapping[Value, Replace]
 
     def __getitem__(self, value: Value) -> Any:
         return self.values[value] if value.constant is None else value.constant
 
     def run(self, region: Graph, inputs: Mapping[Value, Any], states: States) -> tuple[list[Any], States]:
-        inner = Scope(self.values.new_child(dict(inputs)), self.taps)
+        inner = dataclasses.replace(self, values=self.values.new_child(dict(inputs)))
+        for value in region.inputs:
+            states = inner._define(value, inner.values.get(value), states)
         for node in region.nodes:
             with node.in_context():
                 results, states = inner._results(node, states)
             for value, result in zip(node.outputs, results, strict=True):
-                if (tap := self.taps.get(value)) is not None and tap.name in states:
-                    result, states = inner._tapped(tap, result, states)
-                inner.values[value] = result
+                states = inner._define(value, result, states)
         return [inner[value] for value in region.outputs], states
+
+    def _define(self, value: Value, result: Any, states: States) -> States:
+        if value in self.replacements:
+            result = self.replacements[value](result, self)
+        if (tap := self.taps.get(value)) is not None and tap.name in states:
+            result, states = self._tapped(tap, result, states)
+        self.values[value] = result
+        return states
 
     def _results(self, node: Node, states: States) -> tuple[list[Any], States]:
         inputs = [self[value] for value in node.inputs]
         if node.op in lowering.OPS:
             return lowering.OPS[node.op](node, *inputs), states
         # A loop carries only the states that it changes.
-        values = (value for region in node.regions for inner in region.walk(False) for value in inner.outputs)
+        inside = [inner for region in node.regions for inner in region.regions()]
+        values = (v for region in inside for made in (region.inputs, *(n.outputs for n in region.nodes)) for v in made)
         names = {self.taps[value].name for value in values if value in self.taps and value not in node.outputs}
         own = {name: state for name, state in states.items() if name in names}
         if node.op in control_flow.RUN:

@@ -1,39 +1,34 @@
-"""GPTQ for a whole model: the Hessians of its sites, and its weights as matrices."""
+"""GPTQ for a whole model: each site's Hessian from the batches, and its weight rounded, a layer at a time."""
 
+import collections
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
-from jax.sharding import reshard
+import numpy as np
+from jax import Array
 
-from jaxq.calibrate.gptq import gptq
-from jaxq.core.jit import compiled
-from jaxq.core.qparams import fit
-from jaxq.core.rounding import widen
+from jaxq.core.granularity import Shape
 from jaxq.core.warn import warn
-from jaxq.kernels.devices import replicated
-from jaxq.model.evaluate import Scope, States, Tap, evaluate
-from jaxq.model.moves import Move
+from jaxq.model import rounding
+from jaxq.model.drift import drift, fake_quantizers, link_skip_connections
+from jaxq.model.evaluate import Scope, States, Tap
+from jaxq.model.experts import warn_of_idle_experts
+from jaxq.model.folding import Folder
+from jaxq.model.graph import Value
+from jaxq.model.inference import converted_activations
+from jaxq.model.layerwise import Layerwise, Run, Stream
+from jaxq.model.moves import View
+from jaxq.model.pipeline import Program
 from jaxq.model.prepared import PreparedModel
 from jaxq.model.progress import progress
-from jaxq.model.qstate import Entry, weight_qparams
-from jaxq.model.sites import Site, Weight
+from jaxq.model.sites import Site, row_name
 from jaxq.model.trees import Partitioned
-from jaxq.ops.quantize import fake_quantize
 
-_HESSIAN_BYTES_PER_PASS = 2**30
-
-
-class _Matrix(NamedTuple):
-    """A weight, and the sites that read it in the same way. Their Hessians add up."""
-
-    site: Site
-    names: tuple[str, ...]
-    hessian_shape: tuple[int, ...]
+_HESSIAN_BYTES_AT_ONCE = 2**26  # up to this the model is compiled whole, which is quicker than stage by stage
 
 
 def round_weights(
@@ -41,98 +36,102 @@ def round_weights(
     params: Partitioned,
     qstate: Any,
     batches: Sequence[Partitioned],
-    accumulate: Callable[..., States],
+    folder: Folder,
+    sequential: bool,
+    keep_zeros: bool,
 ) -> Partitioned:
-    """`accumulate` is `accumulate_hessians`, compiled for this model."""
-    arrays = dict(zip(model.avals, params.arrays))
-    for matrices in _passes(_matrices(model, params, batches[0])):
-        current = Partitioned(list(arrays.values()), params.structure)
-        hessians = {name: jnp.zeros(matrix.hessian_shape, jnp.float32) for matrix in matrices for name in matrix.names}
-        for call in progress(batches, "GPTQ: reading batches"):
-            hessians = jax.block_until_ready(accumulate(call, current, hessians))
-        for site, names, _ in progress(matrices, "GPTQ: rounding weights"):
-            path, hessian = site.view.path, functools.reduce(jnp.add, map(hessians.pop, names))
-            weight, places = model.weights[path], _places(site, arrays[path].shape)
-            arrays[path] = _round(arrays[path], qstate["weights"][path], hessian, places, weight=weight)
-            jax.block_until_ready(arrays[path])
-    for path, weight in model.weights.items():  # whatever no site covered
-        arrays[path] = _nearest(arrays[path], qstate["weights"][path], weight=weight)
-    given = dict(zip(model.avals, params.arrays))
-    arrays |= {path: arrays[owner] for path, owner in model.tied.items() if given[path] is given[owner]}
-    return Partitioned(list(arrays.values()), params.structure)
+    floats, grids = model.arrays(params), converted_activations(model, qstate)
+    calls = list(zip(_programs(model, params, batches), batches))
+    programs = list({id(program): program for program, _ in calls}.values())
+    for name in dict.fromkeys(site.name for each in programs for site in each.sites if site.view.has_traced_index):
+        warn(f"{name} is picked with a traced index, so GPTQ rounds it to nearest. Scan over the stack.")
 
+    def grid(path: str) -> rounding.WeightGrid:
+        return rounding.WeightGrid(folder.entry(path, qstate["weights"][path], grids), folder.factors(path))
 
-def _matrices(model: PreparedModel, params: Partitioned, call: Partitioned) -> list[_Matrix]:
-    found: dict[Any, _Matrix] = {}
-    for site in model.program(params, call).sites:
-        if any(move.kind == "dynamic_slice" for move in site.view.moves):
-            warn(f"{site.name} is picked with a traced index, so GPTQ rounds it to nearest. Scan over the stack.")
+    rounded = floats | {path: rounding.nearest(floats[path], grid(path), weight=w) for path, w in model.weights.items()}
+    streams = [Stream(floats)] + [Stream(rounded, (grids, folder.multipliers), fake_quantizers)] * sequential
+    for program in programs if sequential else ():
+        link_skip_connections(program)
+    size = sum(4 * math.prod(site.stack + _hessian_shape(site)) for site in programs[0].sites)
+    layerwise = Layerwise(calls, streams, cut=sequential or size > _HESSIAN_BYTES_AT_ONCE)
+    correctable = set.intersection(*(program.only_multiplied for program in programs)) - set(model.tied.values())
+    first_readers: dict[str, list[View]] = collections.defaultdict(list)
+
+    def is_solved(site: Site) -> bool:
+        """Values that are read in two ways are rounded for the first."""
+        view, earlier = site.matrices, first_readers[site.view.path]
+        earlier += [] if view.has_traced_index or any(map(view.overlaps, earlier)) else [view]
+        return view in earlier
+
+    for stages, counters in progress(layerwise, "GPTQ"):
+        readers: dict[View, list[Site]] = collections.defaultdict(list)
+        for site in filter(is_solved, (site for stage in stages for site in stage.sites)):
+            readers[site.matrices].append(site)
+        if not readers:
             continue
-        groups, inputs, _ = jax.eval_shape(
-            site.weight_matrices, jax.ShapeDtypeStruct(site.weight.shape, jnp.int32)
-        ).shape
-        key = site.view, site.weight, site.stack, groups
-        matrix = found.get(key, _Matrix(site, (), (*site.stack, groups, inputs, inputs)))
-        found[key] = matrix._replace(names=(*matrix.names, site.name))
-    return list(found.values())
+        first = stages[0].sites[0]
+        corrects = sequential and all(stage.runs_once for stage in stages) and first.view.path in correctable
+        add_batch = _add_hessian_and_drift if corrects and not first.routing else _add_hessians
+        sums = {}
+        for view, (site, *_) in readers.items():
+            free = [n for n, counter in zip(site.stack, site.layer) if counter not in counters]
+            sums[repr(view)] = jnp.zeros((*free, *_hessian_shape(site)), jnp.float32)
+        sums |= {} if add_batch is _add_hessians else {"drift": jnp.zeros(first.matrices.shape, jnp.float32)}
+        sums = layerwise.collect(add_batch, sums)
+
+        for view, sites in readers.items():
+            site, path, hessians = sites[0], view.path, sums.pop(repr(view))
+            options = rounding.Options(model.weights[path], bool(site.smoothing), sequential, keep_zeros)
+            idle: dict[str, Array] = {}
+            for layer, place in _layers(sites, counters):
+                hessian = hessians[place] if place else hessians
+                idle |= {row_name(site.name, layer): jnp.trace(hessian, axis1=1, axis2=2)} if site.routing else {}
+                problem = floats[path], grid(path), np.array(layer, np.int32), hessian, sums.get("drift")
+                rounded[path] = rounding.solve(rounded[path], *problem, view=view._replace(path=""), options=options)
+            warn_of_idle_experts(idle)
+
+    for path, (view, layer) in model.apart.items():
+        rounded[view.path] = rounding.with_layer(rounded[view.path], rounded.pop(path), view, layer)
+    rounded |= {path: rounded[owner] for path, owner in model.tied.items() if floats[path] is floats[owner]}
+    return Partitioned(list(rounded.values()), params.structure)
 
 
-def _passes(matrices: list[_Matrix]) -> list[list[_Matrix]]:
-    """Runs of matrices whose Hessians fit in memory together. A later pass sees the earlier ones rounded."""
-    passes: list[list[_Matrix]] = []
-    room = 0
-    for matrix in matrices:
-        size = 4 * math.prod(matrix.hessian_shape) * len(matrix.names)
-        if size > room:
-            passes.append([])
-            room = _HESSIAN_BYTES_PER_PASS
-        passes[-1].append(matrix)
-        room -= size
-    return passes
+def _programs(model: PreparedModel, params: Partitioned, batches: Sequence[Partitioned]) -> list[Program]:
+    """The model is traced once for each signature."""
+    found: dict[Any, Program] = {}
+    keys = [(call.structure, *map(jax.typeof, call.arrays)) for call in batches]
+    return [
+        found[key] if key in found else found.setdefault(key, model.program(params, call))
+        for key, call in zip(keys, batches)
+    ]
 
 
-def accumulate_hessians(model: PreparedModel, call: Partitioned, params: Partitioned, hessians: States) -> States:
-    program = model.program(params, call)
-    taps = {site.input: Tap(site.name, site.layer, functools.partial(_add_batch, site)) for site in program.sites}
-    return evaluate(program.graph, program.inputs(params.arrays, call), taps, hessians)[1]
+def _hessian_shape(site: Site) -> Shape:
+    groups, inputs, _ = site.matrices.shape
+    return groups, inputs, inputs
 
 
-def _add_batch(site: Site, x: Array, hessian: Array, scope: Scope) -> tuple[Array, Array]:
-    inputs = site.input_matrices(replicated(jnp.where(jnp.isfinite(x), widen(x), 0)))
-    return x, hessian + jnp.einsum("gkt,gjt->gkj", inputs, inputs, precision="highest")
+def _layers(sites: list[Site], counters: dict[Value, int]) -> list[tuple[Shape, Shape]]:
+    """The layers of a stack that a stage reads, each with its index among the stage's Hessians."""
+    fixed = [counters.get(counter) for counter in sites[0].layer]
+    return [
+        (layer, tuple(i for i, at in zip(layer, fixed) if at is None))
+        for layer in sorted({layer for site in sites for layer in site.layers()})
+        if all(at in (None, i) for i, at in zip(layer, fixed))
+    ]
 
 
-def _places(site: Site, shape: tuple[int, ...]) -> Array:
-    """Where in the flattened parameter each entry of the site's [*stack, G, K, N] matrices lies."""
+def _add_hessians(runs: list[Run], sums: States) -> States:
+    def add(site: Site, x: Array, hessian: Array, scope: Scope) -> tuple[Array, Array]:
+        return x, hessian + site.gram(x, *(scope[value] for value in site.routing))
 
-    def follow(places: Array, moves: tuple[Move, ...]) -> Array:
-        if not moves:
-            return site.weight_matrices(places)
-        if moves[0].kind == "scan":
-            return jax.vmap(lambda layer: follow(layer, moves[1:]))(places)
-        return follow(moves[0].apply(places), moves[1:])
-
-    return follow(jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape), site.view.moves)
+    run, taps = runs[-1], {}
+    for site in run.stage.sites:
+        free = tuple(counter for counter in site.layer if counter not in run.inputs)
+        taps[run.program.observed(site.input)] = Tap(repr(site.matrices), free, functools.partial(add, site))
+    return run(taps, sums)[1]
 
 
-@compiled
-def _round(floats: Array, entry: Entry, hessian: Array, places: Array, *, weight: Weight) -> Array:
-    sharding = jax.typeof(floats).sharding
-    floats, entry = jax.tree.map(replicated, (floats, entry))
-    grid = fit(weight_qparams(entry, weight), weight.shape).spread(weight.shape)
-    leaves = widen(floats).reshape(weight.shape), grid.scale, grid.zero_point.astype(jnp.float32)
-    flat = [jnp.broadcast_to(leaf, weight.shape).reshape(-1) for leaf in leaves]
-
-    def one(problem: tuple[Array, Array]) -> Array:
-        values, scale, zero_point = (leaf[problem[0]] for leaf in flat)
-        return gptq(values, scale, zero_point, problem[1], weight.spec.dtype)
-
-    places, hessian = (x.reshape(-1, *x.shape[-2:]) for x in (places, hessian))
-    rounded = lax.map(one, (places, hessian))
-    floats = floats.reshape(-1).at[places].set(rounded.astype(floats.dtype)).reshape(floats.shape)
-    return reshard(floats, sharding) if sharding.mesh.explicit_axes else floats
-
-
-@compiled
-def _nearest(floats: Array, entry: Entry, *, weight: Weight) -> Array:
-    return fake_quantize(floats.reshape(weight.shape), weight_qparams(entry, weight)).reshape(floats.shape)
+def _add_hessian_and_drift(runs: list[Run], sums: States) -> States:
+    return _add_hessians(runs, sums) | {"drift": sums["drift"] + drift(*runs)}

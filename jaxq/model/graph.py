@@ -7,12 +7,16 @@ an input of the region. So one dict over values describes the whole model.
 import contextlib
 import dataclasses
 import enum
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 
 from jaxq.core.granularity import Shape
+
+CONTROL_FLOW = ("scan", "while", "cond", "checkpoint")
 
 
 @dataclasses.dataclass(eq=False)
@@ -84,6 +88,7 @@ class Node:
     params: dict[str, Any] = dataclasses.field(default_factory=dict)
     context: Any = None
     call: Any = None  # equal for nodes that came from one call of one function
+    sources: tuple[Any, ...] = ()  # JAX's records of the line that made it, and of the calls around that
 
     @property
     def name(self) -> str:
@@ -118,3 +123,28 @@ def depending_on(graph: Graph, sources: list[Value]) -> set[Value]:
 
     follow(graph)
     return found
+
+
+def live_nodes(graph: Graph, kept: Callable[[Node], bool] = lambda node: False) -> dict[Node, list[bool]]:
+    """The nodes that the outputs, an effect or a `kept` node need, and which of their results."""
+    nodes, values = {}, set(graph.outputs)
+
+    def sweep(region: Graph) -> None:
+        for node in reversed(region.nodes):
+            has_effect = not node.outputs or any(isinstance(value.aval, jax.ref.AbstractRef) for value in node.reads())
+            if has_effect or not values.isdisjoint(node.outputs) or kept(node):
+                regions = node.regions if node.op in CONTROL_FLOW else ()
+                carried = sum(passing is Passing.CARRIED for inner in regions[-1:] for _, passing in inner.bindings)
+                nodes[node] = [not regions or i < carried or value in values for i, value in enumerate(node.outputs)]
+                values.update(node.inputs)
+                for inner in regions:
+                    values.update(yielded(node, inner, nodes[node]))
+                    sweep(inner)
+
+    sweep(graph)
+    return nodes
+
+
+def yielded(node: Node, region: Graph, wanted: list[bool]) -> list[Value]:
+    """The outputs of a region that give the `wanted` results of its node."""
+    return region.outputs if node.op == "while" else list(itertools.compress(region.outputs, wanted))

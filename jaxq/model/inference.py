@@ -8,32 +8,42 @@ from jax import lax
 
 from jaxq.core import checks
 from jaxq.core.grad_carrier import carriers_are_leaves
+from jaxq.core.qparams import QParams
 from jaxq.core.qtensor import QTensor, stored_codes
 from jaxq.model import validation
 from jaxq.model.background import compiling
 from jaxq.model.evaluate import evaluate
+from jaxq.model.folding import Folder, vectors
 from jaxq.model.pipeline import Program
 from jaxq.model.prepared import PreparedModel
 from jaxq.model.qstate import converted_activation, converted_weight
+from jaxq.model.same_bits import rounded_products
 from jaxq.model.trees import Partitioned, partition
 
 
-def convert(model: PreparedModel, params: Partitioned, qstate: Any) -> dict[str, Any]:
-    arrays = dict(zip(model.avals, params.arrays))
-    with compiling(converted_weight, {w: (arrays[path], qstate["weights"][path]) for path, w in model.weights.items()}):
-        activations = {
-            name: converted_activation(qstate["activations"][name], dtype=activation.spec.dtype)
-            for name, activation in model.activations.items()
-        }
+def convert(model: PreparedModel, params: Partitioned, qstate: Any, folder: Folder) -> dict[str, Any]:
+    arrays = model.arrays(params)
+    activations = converted_activations(model, qstate)
+    entries = {path: folder.entry(path, qstate["weights"][path], activations) for path in model.weights}
+    with compiling(converted_weight, {w: (arrays[path], entries[path]) for path, w in model.weights.items()}):
+        pass  # the threads are all that runs
     made: dict[Any, tuple[Any, QTensor]] = {}  # so that one array on one grid becomes one tensor
     for path in *model.weights, *model.tied:
         owner = model.tied.get(path, path)
-        weight, entry = model.weights[owner], qstate["weights"][owner]
-        key = id(arrays[path]), weight
+        weight, entry, floats = model.weights[owner], entries[owner], folder.fold(path, arrays[path])
+        key = id(floats) if floats is arrays[path] else path, weight
         if key not in made or not _same_grid(made[key][0], entry):
-            made[key] = entry, converted_weight(arrays[path], entry, weight=weight)
+            made[key] = entry, converted_weight(floats, entry, weight=weight)
         arrays[path] = made[key][1]
-    return {"params": arrays, "activations": activations}
+    return {"params": arrays | folder.stored_vectors(arrays, activations), "activations": activations}
+
+
+def converted_activations(model: PreparedModel, qstate: Any) -> dict[str, QParams]:
+    entries = qstate["activations"]
+    return {
+        name: converted_activation(entries[name], dtype=a.spec.dtype, of_softmax=a.of_softmax)
+        for name, a in model.activations.items()
+    }
 
 
 def _same_grid(a: Any, b: Any) -> bool:
@@ -43,19 +53,14 @@ def _same_grid(a: Any, b: Any) -> bool:
     return all(x is not None and y is not None and np.array_equal(x, y) for x, y in zip(*leaves))
 
 
-def weights_of(qmodel: Any) -> dict[str, QTensor]:
-    return {path: stored for path, stored in qmodel["params"].items() if isinstance(stored, QTensor)}
-
-
 def _run(program: Program, qmodel: Any, call: Partitioned) -> list[Any]:
     # What XLA knew of these, such as a constant zero point, would change how it fuses and rounds the float ops.
     with carriers_are_leaves(True):
         qmodel = jax.tree.map(lax.optimization_barrier, qmodel)
-    weights = weights_of(qmodel)
-    quantized = program.quantized(weights)
-    inputs = program.inputs([qmodel["params"][path] for path in program.parameters], call)
-    inputs |= quantized.inputs({program.parameters[path]: q for path, q in weights.items()}, qmodel["activations"])
-    return evaluate(quantized.graph, inputs)[0]
+    quantized, stored = program.converted(qmodel)
+    return evaluate(quantized.graph, stored | program.arguments(call), replacements=rounded_products(quantized.graph))[
+        0
+    ]
 
 
 def _result(program: Program, outputs: list[Any], keep_carriers: bool) -> Partitioned:
@@ -72,17 +77,21 @@ def apply(
     validation.check_qstate(model, qstate)
     params = validation.checked_params(model, params)
     program = model.program(params, call)
-    outputs = _run(program, convert(model, params, qstate), call)
+    outputs = _run(program, convert(model, params, qstate, Folder(model, vectors(program, params), qstate)), call)
     # State that is handed on must keep the floats that train.
     floats = dict(zip(program.parameters.values(), params.arrays))
     return _result(program, [floats.get(*pair) for pair in zip(program.graph.outputs, outputs)], keep_carriers)
 
 
 def infer(model: PreparedModel, call: Partitioned, qmodel: Any, keep_carriers: bool) -> Partitioned:
-    validation.check_qmodel(model, qmodel)
-    like = [_as_given(qmodel["params"][path], aval) for path, aval in model.avals.items()]
-    program = model.program(Partitioned(like, model.structure), call)
+    program = program_of_converted(model, call, qmodel)
     return _result(program, _run(program, qmodel, call), keep_carriers)
+
+
+def program_of_converted(model: PreparedModel, call: Partitioned, qmodel: Any) -> Program:
+    validation.check_qmodel(model, qmodel)
+    like = [_as_given(qmodel["params"][path], aval) for path, aval in model.avals.items() if path not in model.apart]
+    return model.program(Partitioned(like, model.structure), call)
 
 
 def _as_given(stored: Any, aval: jax.ShapeDtypeStruct) -> Any:

@@ -22,6 +22,10 @@ def _parameters(fn: Callable[..., Any]) -> list[inspect.Parameter]:
         return []
 
 
+def takes(fn: Callable[..., Any], name: str) -> bool:
+    return any(p.name == name and p.kind is not p.POSITIONAL_ONLY for p in _parameters(fn))
+
+
 def _by_name(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     names = [p.name for p in _parameters(fn) if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     names += [f"args[{i}]" for i in range(len(names), len(args))]
@@ -50,6 +54,16 @@ def warn_of_lost_updates(fn: Callable[..., Any], call: Partitioned, lost: list[t
         warn(
             f"fn changes state that it does not return, so every call will start from the old values: {listed(names)}. "
             "Return the state, as in `lambda model, x: (model(x), model)`, or switch the model to inference first."
+        )
+
+
+def warn_of_lost_padding(masks: dict[str, Any]) -> None:
+    """`masks` has, by site, its mask, the op at which that was lost, or None if no padding leads there."""
+    for op in dict.fromkeys(mask for mask in masks.values() if mask is None or isinstance(mask, str)):
+        cause = f"it cannot be followed through {op}" if op else "their input does not come from the first argument"
+        warn(
+            f"Any padding counts as data at {listed([name for name, mask in masks.items() if mask == op])}, because "
+            f"{cause}. If padding reaches these sites, calibrate on batches that have none."
         )
 
 

@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jaxq.core.granularity import Granularity, Shape
 from jaxq.core.sizes import is_symbolic
@@ -23,6 +25,10 @@ class Move(NamedTuple):
     after: Shape
     detail: Any = None
 
+    @property
+    def slices(self) -> tuple[slice, ...]:
+        return tuple(slice(r.start, r.stop if r.stop >= 0 else None, r.step) for r in self.detail)
+
     def apply(self, x: Any, starts: Sequence[Any] = ()) -> Any:
         """Any move but a scan, of an array or a QTensor. A dynamic slice needs its `starts`."""
         if self.kind == "reshape":
@@ -31,7 +37,7 @@ class Move(NamedTuple):
         if self.kind == "transpose":
             return x.transpose(self.detail)
         if self.kind == "slice":
-            return x[tuple(slice(r.start, r.stop if r.stop >= 0 else None, r.step) for r in self.detail)]
+            return x[self.slices]
         for axis, (start, size) in enumerate(zip(starts, self.after)):
             if size != x.shape[axis]:
                 first = jnp.clip(jnp.asarray(start, jnp.int32), 0, x.shape[axis] - size)
@@ -50,8 +56,52 @@ class View(NamedTuple):
         return View(self.path, self.moves + moves)
 
     @property
+    def shape(self) -> Shape:
+        """After the last move."""
+        return self.moves[-1].after
+
+    @property
     def scans(self) -> tuple[Move, ...]:
         return tuple(move for move in self.moves if move.kind == "scan")
+
+    @property
+    def has_traced_index(self) -> bool:
+        return any(move.kind == "dynamic_slice" for move in self.moves)
+
+    def apply(self, x: Any) -> Any:
+        """The view of an array of the parameter's shape, with a leading axis for each scan."""
+        if not self.moves:
+            return x
+        first, rest = self.moves[0], self._replace(moves=self.moves[1:])
+        if first.kind == "scan":
+            return jax.vmap(rest.apply)(x)
+        return rest.apply(first.apply(x))
+
+    def at(self, x: Any, layer: Sequence[Any]) -> Any:
+        """The view in one layer, which has an index for each scan."""
+        indices = iter(layer)
+        for move in self.moves:
+            x = x[next(indices)] if move.kind == "scan" else move.apply(x)
+        return x
+
+    def updated(self, x: Array, layer: Sequence[Any], new: Array) -> Array:
+        """`x` with `new` in the place of `at(x, layer)`."""
+        if not self.moves:
+            return new
+        first, rest = self.moves[0], self._replace(moves=self.moves[1:])
+        if first.kind == "scan":
+            return x.at[layer[0]].set(rest.updated(x[layer[0]], layer[1:], new))
+        new = rest.updated(first.apply(x), layer, new)
+        if first.kind == "slice":
+            return x.at[first.slices].set(new)
+        return new.reshape(x.shape) if first.kind == "reshape" else new.transpose(np.argsort(first.detail).tolist())
+
+    def overlaps(self, other: "View") -> bool:
+        """False only if the two cannot share a value: they are slices of one array that do not meet."""
+        a, b = next(((a, b) for a, b in zip(self.moves, other.moves) if a != b), (None, None))
+        if a is None or b is None or not a.kind == b.kind == "slice":
+            return self.path == other.path
+        return self.path == other.path and not any(set(i).isdisjoint(j) for i, j in zip(a.detail, b.detail))
 
 
 def moves_of(node: Node) -> list[tuple[Move, ...]] | None:

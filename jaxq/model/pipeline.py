@@ -3,20 +3,30 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
+
 from jaxq.core.qtensor import QTensor
-from jaxq.model.graph import Graph, Value
+from jaxq.model.batches import arrays_in_first_argument
+from jaxq.model.graph import Graph, Value, depending_on
+from jaxq.model.integer_ops import Dataflow
+from jaxq.model.mistakes import warn_of_lost_padding
 from jaxq.model.moves import View
 from jaxq.model.origins import Origin, find_origins
-from jaxq.model.passes.assign import assign_quantizers
+from jaxq.model.passes.assign import Assignment, assign_quantizers
+from jaxq.model.passes.full_integer import pass_codes
+from jaxq.model.passes.group_experts import group_experts, name_the_fix
 from jaxq.model.passes.hand_back import hand_back
 from jaxq.model.passes.import_jaxpr import import_jaxpr
 from jaxq.model.passes.insert import QuantizedGraph, insert_conversions
+from jaxq.model.passes.padding import Padding, follow_padding
 from jaxq.model.passes.recognise import recognise
+from jaxq.model.passes.smooth import only_multiplied, smooth
 from jaxq.model.passes.unfuse import unfuse
 from jaxq.model.reasons import InFloat
 from jaxq.model.recipe import Recipe, matches
-from jaxq.model.sites import Site
+from jaxq.model.sites import Activation, Site
 from jaxq.model.state import state_paths
+from jaxq.model.tables import Lookup, find_lookups
 from jaxq.model.trace import Traced, trace
 from jaxq.model.trees import Partitioned, Structure
 
@@ -25,20 +35,64 @@ class Program(NamedTuple):
     """A model for one signature: its float graph, and what is to be quantized in it."""
 
     graph: Graph
-    parameters: dict[str, Value]  # by path. They are the graph's first inputs
+    parameters: dict[str, Value]  # by path. The graph's first inputs: those of params, then layers stored apart
     result: Structure
     sites: list[Site]
     in_float: list[InFloat]
     candidates: list[tuple[str, str]]  # the name and path of all that a rule can match
     state: frozenset[str]  # the paths that are never weights
     lost_updates: list[tuple[int, str]]  # what fn changed and did not return: (0 for params or 1, path)
+    flow: Dataflow
+    lookups: dict[str, Lookup]  # by path
+    only_multiplied: set[str]
+    assigned: Assignment
+    padding: Padding = Padding()
+
+    def observed(self, value: Value) -> Value:
+        """What to tap for statistics of a site's input, a shared grid's value or an output: it is NaN at padding."""
+        has_mask = isinstance(self.padding.masks.get(value), Value) and value.is_float
+        return self.padding.copies[value] if has_mask else value
+
+    def inputs_and_grids(self) -> dict[Value, str]:
+        """The values that calibration may observe, each with the name of its site or grid."""
+        shared = {value: grid.name for grid in self.flow.distinct_grids() for value in grid.observed}
+        return shared | {site.input: site.name for site in self.sites}
+
+    def own_activations(self) -> list[Site]:
+        """The sites that quantize their activation for themselves."""
+        sharing = {op.site for op in self.flow.ops if op.operands}
+        return [site for site in self.sites if site.activations and site not in sharing]
+
+    def own_grids(self) -> list[Site]:
+        """Those of them whose grid is calibrated."""
+        return [site for site in self.own_activations() if site.is_static]
+
+    def activations(self) -> dict[str, Activation]:
+        """Every calibrated grid, by its key in `qstate`."""
+        own = {site.name: calibrated for site in self.own_grids() if (calibrated := site.calibrated())}
+        return own | {
+            grid.name: Activation(grid.spec, grid.layers.stack, (), True, grid.of_softmax)
+            for grid in self.flow.distinct_grids()
+        }
 
     def inputs(self, params: list[Any], call: Partitioned) -> dict[Value, Any]:
-        return dict(zip(self.graph.inputs, params + call.arrays, strict=True))
+        arrays = dict(zip(self.parameters, params))
+        apart = [view.at(jnp.asarray(arrays[view.path]), layer) for view, layer, _ in self.assigned.apart.values()]
+        return dict(zip(self.graph.inputs, params + apart + call.arrays, strict=True))
 
-    def quantized(self, weights: Mapping[str, QTensor], beside_float: bool = False) -> QuantizedGraph:
+    def quantized(self, weights: Mapping[str, QTensor]) -> QuantizedGraph:
         """The last pass, for these stored tensors."""
-        return insert_conversions(self.graph, {self.parameters[path]: q for path, q in weights.items()}, beside_float)
+        return insert_conversions(self.graph, self.flow, {self.parameters[path]: q for path, q in weights.items()})
+
+    def converted(self, qmodel: Any, beside_float: bool = False) -> tuple[QuantizedGraph, dict[Value, Any]]:
+        """The last pass for a converted model, and the values that its graph takes from `qmodel`."""
+        stored = {value: qmodel["params"][path] for path, value in self.parameters.items()}
+        weights = {value: q for value, q in stored.items() if isinstance(q, QTensor)}
+        quantized = insert_conversions(self.graph, self.flow, weights, beside_float)
+        return quantized, stored | quantized.inputs(weights, qmodel)
+
+    def arguments(self, call: Partitioned) -> dict[Value, Any]:
+        return dict(zip(self.graph.inputs[len(self.parameters) :], call.arrays, strict=True))
 
 
 def build(
@@ -48,13 +102,15 @@ def build(
     call: Partitioned,
     state: frozenset[str] | None = None,
     known: Mapping[str, bool] | None = None,
+    smoothed: set[str] | None = None,
 ) -> Program:
-    """After the example given to `prepare`, `state` is what that showed and `known` says which paths it quantized."""
+    """After the example given to `prepare`, the last three say what it found: state, quantized and smoothed paths."""
     traced = trace(fn, params, call, frozenset(state_paths(params.structure)) if state is None else state)
     graph = import_jaxpr(traced.jaxpr)
     hand_back(graph, traced.jaxpr)
     paths = dict(zip(graph.inputs, params.structure.paths()))
-    recognise(graph, graph.inputs[len(paths) :])
+    arguments = graph.inputs[len(paths) :]
+    recognise(graph, arguments, will_fold=recipe.full_integer)
     unfuse(graph, find_origins(graph, paths))
     origins = find_origins(graph, paths)
     updated, lost = _take_updates(graph, traced, origins, paths)
@@ -63,11 +119,44 @@ def build(
         ruled = [glob for glob, chosen in recipe.rules if chosen is None]
         found = state_paths(params.structure, updated)
         state = frozenset(path for path in found if not any(matches(glob, path, path) for glob in ruled))
+    float_experts = group_experts(graph, origins, recipe, state)
+    origins = find_origins(graph, paths)
     assigned = assign_quantizers(graph, origins, recipe, state, known or {})
     parameters = {path: value for value, path in paths.items()}
+    parameters |= {path: layer.value for path, layer in assigned.apart.items()}
+    graph.inputs = [*parameters.values(), *arguments]
+    multiplied = only_multiplied(graph, origins)
+    smooth(assigned.sites, multiplied if smoothed is None else multiplied & smoothed)
+    flow = Dataflow()
+    if recipe.full_integer:
+        flow = pass_codes(graph, arguments + [parameters[path] for path in updated], origins, recipe, assigned)
+    in_float = name_the_fix(graph, assigned, float_experts)
+    lookups = {path: found for path, found in find_lookups(graph, origins, float_experts).items() if path not in state}
     return Program(
-        graph, parameters, traced.result, assigned.sites, assigned.in_float, assigned.candidates, state, lost
+        graph,
+        parameters,
+        traced.result,
+        assigned.sites,
+        in_float,
+        assigned.candidates,
+        state,
+        lost,
+        flow,
+        lookups,
+        multiplied,
+        assigned,
     )
+
+
+def with_padding(program: Program, call: Partitioned) -> Program:
+    """One more pass, for a batch that has padding."""
+    arguments, names = program.graph.inputs[len(program.parameters) :], program.inputs_and_grids()
+    marked = arguments[: arrays_in_first_argument(call)]
+    graph, padding = follow_padding(program.graph, marked, [*names, *program.graph.outputs])
+    if call.structure.padding == "marked":
+        data = depending_on(program.graph, arguments)
+        warn_of_lost_padding({name: padding.masks.get(value) for value, name in names.items() if value in data})
+    return program._replace(graph=graph, padding=padding)
 
 
 def _take_updates(

@@ -1,23 +1,27 @@
 """Post-training quantization (PTQ) and quantization-aware training (QAT) of a model, without rewriting it."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import functools
+import numbers
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
-import numpy as np
 
 from jaxq.core.checks import is_tracer
 from jaxq.core.grad_carrier import carriers_are_leaves
-from jaxq.model import calibration, gptq, inference, measure, validation
-from jaxq.model.mistakes import CallWatcher
+from jaxq.core.qtype import qint8
+from jaxq.model import calibration, folding, gptq, inference, measure, search, validation
+from jaxq.model.batches import Batch, call_of, iterable, listed_calls, refuse_batch
+from jaxq.model.buckets import in_buckets, summary
+from jaxq.model.mistakes import CallWatcher, takes
+from jaxq.model.outliers import warn_of_outliers
 from jaxq.model.prepared import PreparedModel, prepare_model
-from jaxq.model.progress import progress
-from jaxq.model.recipe import Recipe
+from jaxq.model.recipe import Recipe, Spec
 from jaxq.model.report import Report
 from jaxq.model.trees import Partitioned, partition
 
-_INT8 = Recipe()
+_INT8, _INT8_WEIGHTS = Recipe(), Spec(qint8)
 
 
 def prepare(fn: Callable[..., Any], params: Any, /, *args: Any, recipe: Recipe = _INT8, **kwargs: Any) -> "Plan":
@@ -60,8 +64,16 @@ class Plan:
 
     @property
     def sites(self) -> tuple[str, ...]:
-        """The names of the quantized sites: a parameter's path, and `#2` and so on for its later uses."""
+        """The names of the quantized sites: a parameter's path, and `#2` and so on for its later uses.
+
+        A full-integer plan's other ops are named after the last product before them, as in `conv/kernel/add`.
+        """
         return self._model.sites
+
+    @property
+    def recipe(self) -> Recipe:
+        """What it was prepared with. Printed, it is the call that makes it."""
+        return self._model.recipe
 
     def __repr__(self) -> str:
         skipped = "".join("\n  In float: {}: {}".format(*entry.skipped()) for entry in self._model.in_float)
@@ -87,10 +99,13 @@ class Plan:
     def calibrate(self, params: Any, batches: Iterable[Any] = (), /, **kwargs: Any) -> dict[str, Any]:
         """`qstate`: every scale and zero point, as a pytree of floats for an optimizer. Scales are held as logarithms.
 
-        Each batch is a tuple of arguments, on which the float model is run. Only static activations need any.
+        Each batch is a tuple of arguments or a `Batch`, on which the float model is run. Only static activations,
+        `smooth` and `method="weighted"` need any.
         """
-        calls = self._calls(batches, kwargs, "Calibrating")
-        return calibration.calibrate(self._model, self._params(params), calls, self._jitted(calibration.observe_batch))
+        found = self._params(params)
+        qstate, outliers = self._calibrate(found, self._calls(found, batches, kwargs))
+        warn_of_outliers(outliers)
+        return qstate
 
     def apply(self, params: Any, qstate: Any, /, *args: Any, **kwargs: Any) -> Any:
         """The result for QAT, differentiable in `params` and `qstate`. It is `infer` of `convert`.
@@ -107,8 +122,9 @@ class Plan:
         validation.check_qstate(self._model, qstate)
         found = self._params(params)
         validation.check_as_prepared(self._model, found)
-        validation.check_finite(self._model, found, qstate)
-        return inference.convert(self._model, found, qstate)
+        folder = self._folder(found, qstate)
+        validation.check_finite(self._model, found, qstate, folder.vectors)
+        return inference.convert(self._model, found, qstate, folder)
 
     def infer(self, qmodel: Any, /, *args: Any, **kwargs: Any) -> Any:
         """The converted model's result. Under `jit` it equals that of `apply`, bit for bit."""
@@ -117,37 +133,108 @@ class Plan:
         return self._run(inference.infer, _call(args, kwargs), qmodel)
 
     def report(self, params: Any, qstate: Any, /, *args: Any, **kwargs: Any) -> Report:
-        """Each site's size and error on one batch, and what stays in float. The model runs once per site."""
+        """Each site's size and error on these arguments or one `Batch`, and what stays in float. It runs once per site.
+
+        With the keyword `metric`, each row also gets `metric(float_result, quantized_result)`: one number, of which
+        higher is better, such as the share of predictions that agree. If `fn` has a `metric` of its own, it goes there.
+        """
+        metric = kwargs.pop("metric") if callable(kwargs.get("metric")) and not self._passes_on("metric") else None
         validation.check_qstate(self._model, qstate)
-        found, call = self._params(params), _call(args, self._kwargs | kwargs)
-        with carriers_are_leaves(True):
-            outputs = self._jitted(inference.apply)(call, found, qstate, keep_carriers=True).arrays
-        qmodel = inference.convert(self._model, found, qstate)
-        return measure.measure(self._model, found, qmodel, call, outputs, self._jitted(measure.run_with_one_site))
+        found = self._params(params)
+        qmodel = inference.convert(self._model, found, qstate, self._folder(found, qstate))
+        is_batch, kwargs = len(args) == 1 and isinstance(args[0], Batch), self._kwargs | kwargs
+        return self._report(
+            found, qstate, qmodel, call_of(args[0], kwargs) if is_batch else _call(args, kwargs), metric
+        )
+
+    def search(
+        self,
+        params: Any,
+        batches: Iterable[Any],
+        /,
+        max_bytes: int,
+        *,
+        wider: Spec | Iterable[Spec] = _INT8_WEIGHTS,
+        metric: measure.Metric | None = None,
+    ) -> Recipe:
+        """A mixed-precision recipe whose converted model takes at most `max_bytes`. It is printed too, to paste.
+
+        From this plan's recipe, it raises the weights that hurt most for their size to one of the `wider` Specs.
+        Harm is measured on `batches`, as in `report`, and by `metric` if there is one.
+        """
+        specs = [wider] if isinstance(wider, Spec) else list(wider) if isinstance(wider, Iterable) else [None]
+        if not specs or not all(isinstance(spec, Spec) for spec in specs):
+            raise TypeError(f"wider must be a Spec or a list of them, got {wider!r}. Write jaxq.Spec(jaxq.qint8).")
+        if not isinstance(max_bytes, numbers.Real) or not (metric is None or callable(metric)):
+            raise TypeError("max_bytes must be a number and metric a function. Write search(params, [(x,)], 10**6).")
+        model, found = self._model, self._params(params)
+        calls = listed_calls(call_of(batch, self._kwargs) for batch in iterable(batches))
+        program = model.program(found, calls[0])
+
+        def tried(plan: Plan) -> tuple[int, dict[str, search.Trial]]:
+            qstate, _ = plan._calibrate(found, calls)
+            qmodel = inference.convert(plan._model, found, qstate, plan._folder(found, qstate))
+            if (size := measure.size_of(qmodel)) > max_bytes and plan is self:
+                raise ValueError(
+                    f"This plan's own recipe takes {size:,} bytes, more than max_bytes={max_bytes:,}. "
+                    "Search from a plan with fewer bits: weights are only raised."
+                )
+            reports = [plan._report(found, qstate, qmodel, call, metric) for call in calls]
+            sizes = {path: qmodel["params"][path].nbytes for path in plan._model.weights}
+            return size, search.trials(plan._model.program(found, calls[0]).sites, sizes, reports)
+
+        size, start = tried(self)
+        recipes = [search.with_weights(model.recipe, program, dict.fromkeys(start, spec)) for spec in specs if spec]
+        plans = (Plan(prepare_model(model.fn, each, found, calls[0]), self._kwargs, self._watcher) for each in recipes)
+        raised = search.spend(int(min(max_bytes, 2**62)) - size, start, [tried(plan)[1] for plan in plans])
+        print(recipe := search.with_weights(model.recipe, program, raised))
+        return recipe
 
     def gptq(self, params: Any, qstate: Any, batches: Iterable[Any], /, **kwargs: Any) -> Any:
         """`params` with each weight on its grid, rounded so that its layer's output on `batches` changes least.
 
-        Convert the result with this same `qstate`: calibrating again would move the grids.
+        Convert the result with this same `qstate`: calibrating again would move the grids. Two keywords are GPTQ's own,
+        unless `fn` has one of that name:
+
+        - `sequential=True` is slower and more accurate. Each layer sees the layers before it quantized, and makes up
+          for their error too.
+        - `keep_zeros=True` keeps the zeros of pruned weights.
         """
+        own = [not self._passes_on(name) and bool(kwargs.pop(name, False)) for name in ("sequential", "keep_zeros")]
         validation.check_qstate(self._model, qstate)
-        if not (calls := list(self._calls(batches, kwargs, "GPTQ: loading batches"))):
-            raise ValueError("batches is empty. Pass at least one tuple of arguments (a generator is read only once).")
-        accumulate = self._jitted(gptq.accumulate_hessians)
-        return gptq.round_weights(self._model, self._params(params), qstate, calls, accumulate).combine()
+        found = self._params(params)
+        return self._gptq(found, qstate, listed_calls(self._calls(found, batches, kwargs)), *own)
+
+    def _gptq(self, params: Partitioned, qstate: Any, calls: list[Partitioned], *options: bool) -> Any:
+        return gptq.round_weights(self._model, params, qstate, calls, self._folder(params, qstate), *options).combine()
+
+    def _passes_on(self, keyword: str) -> bool:
+        return keyword in self._kwargs or takes(self._model.fn, keyword)
+
+    def _calibrate(self, params: Partitioned, calls: Iterable[Partitioned]) -> tuple[dict[str, Any], dict[str, float]]:
+        run, folder = self._jitted(calibration.run_with_taps), functools.partial(self._folder, params)
+        return calibration.calibrate(self._model, params, calls, run, folder)
+
+    def _report(
+        self, params: Partitioned, qstate: Any, qmodel: Any, call: Partitioned, metric: measure.Metric | None
+    ) -> Report:
+        with carriers_are_leaves(True):
+            outputs = self._jitted(inference.apply)(call, params, qstate, keep_carriers=True).arrays
+        run = self._jitted(measure.run_with_one_site)
+        return measure.measure(self._model, params, qmodel, call, outputs, run, metric)
+
+    def _folder(self, params: Partitioned, qstate: Any) -> folding.Folder:
+        if not self._model.folds:
+            return folding.Folder(self._model, {}, qstate)
+        vectors = jax.jit(functools.partial(folding.vectors_of_example, self._model))
+        return folding.Folder(self._model, self._compiled.setdefault(folding.vectors, vectors)(params), qstate)
 
     def _params(self, params: Any) -> Partitioned:
         return validation.checked_params(self._model, partition(params, "params"))
 
-    def _calls(self, batches: Iterable[Any], kwargs: dict[str, Any], description: str) -> Iterator[Partitioned]:
-        """Each batch as the arguments of one call. A batch that is no tuple or list is the only argument."""
-        if isinstance(batches, jax.Array | np.ndarray | Mapping) or not isinstance(batches, Iterable):
-            raise TypeError(
-                f"batches must be an iterable of argument tuples, got {validation.sketch(batches)}. Write [(x,)]."
-            )
-        for batch in progress(batches, description):
-            args = tuple(batch) if isinstance(batch, tuple | list) else (batch,)
-            yield partition((args, self._kwargs | kwargs), "batches")
+    def _calls(self, params: Partitioned, batches: Iterable[Any], kwargs: dict[str, Any]) -> Iterator[Partitioned]:
+        calls = (call_of(batch, self._kwargs | kwargs) for batch in iterable(batches))
+        return in_buckets(calls, functools.partial(summary, self._model, params))
 
     def _run(self, fn: Callable[..., Partitioned], call: Partitioned, *state: Any) -> Any:
         with carriers_are_leaves(True):
@@ -159,15 +246,16 @@ class Plan:
         if fn not in self._compiled:
             model, watcher = self._model, self._watcher  # not self, which would then outlive its last user
 
-            def traced(call: Partitioned, *args: Any, **static: bool) -> Any:
+            def traced(call: Partitioned, *args: Any, **static: Any) -> Any:
                 watcher.see(call)
                 return fn(model, call, *args, **static)
 
             traced.__name__ = fn.__name__
-            self._compiled[fn] = jax.jit(traced, static_argnames="keep_carriers")
+            self._compiled[fn] = jax.jit(traced, static_argnames=("keep_carriers", "taps"))
         return self._compiled[fn]
 
 
 def _call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Partitioned:
+    refuse_batch(args)
     with carriers_are_leaves(True):
         return partition((args, kwargs), "An argument")

@@ -3,19 +3,24 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from jaxq.core.granularity import Shape
 from jaxq.core.grid import Grid
 from jaxq.core.qtensor import QTensor, assemble
+from jaxq.core.scales import TwoLevelScales
 from jaxq.model import mistakes, pipeline, printing
+from jaxq.model.integer_ops import FoldLayout, bias_key, smoothing_key
+from jaxq.model.moves import View
 from jaxq.model.pipeline import Program
 from jaxq.model.reasons import InFloat, Reason
 from jaxq.model.recipe import Recipe, Spec, matches
-from jaxq.model.sites import Activation, Weight
+from jaxq.model.sites import Activation, InputLayout, Weight
+from jaxq.model.tables import choose_tables
 from jaxq.model.trace import holds_qtensor
 from jaxq.model.trees import Partitioned, Structure
 from jaxq.ops.packing import pack
@@ -36,17 +41,35 @@ class PreparedModel:
     sites: tuple[str, ...] = dataclasses.field(compare=False)
     # For each parameter that is multiplied, its sites' activations.
     uses: dict[str, list[Spec | None]] = dataclasses.field(compare=False)
+    tables: tuple[str, ...] = dataclasses.field(compare=False)  # the weights that are only looked up
     in_float: tuple[InFloat, ...] = dataclasses.field(compare=False)
     state: frozenset[str] = dataclasses.field(compare=False)
     returns_qtensors: bool = dataclasses.field(compare=False)
     graph_text: str = dataclasses.field(compare=False)
+    # Of a full-integer model. `convert` traces the example's shapes again, to learn how to fold.
+    folds: dict[str, FoldLayout] = dataclasses.field(compare=False)
+    wiring: dict[str, Any] = dataclasses.field(compare=False)
+    example: Partitioned | None = dataclasses.field(compare=False)
+    # By the site's name or, if it is smoothed, its vector's.
+    inputs: dict[str, InputLayout] = dataclasses.field(compare=False)
+    smoothing: dict[str, float] = dataclasses.field(compare=False)  # what the recipe asks of each vector
+    apart: dict[str, tuple[View, Shape]] = dataclasses.field(compare=False)  # the last of `avals`: single layers
+
+    def arrays(self, params: Partitioned) -> dict[str, Any]:
+        """By path, with the layers that are stored apart."""
+        arrays = dict(zip(self.avals, params.arrays))
+        return arrays | {path: view.at(arrays[view.path], layer) for path, (view, layer) in self.apart.items()}
 
     def program(self, params: Partitioned, call: Partitioned) -> Program:
         """The model traced for this call, whose shapes and flags may differ from the example's."""
         known = {path: path in self.weights for path in self.uses}
-        program = pipeline.build(self.fn, self.recipe, params, call, self.state, known)
+        smoothed = {self.inputs[name].view.path for name in self.smoothing}
+        program = pipeline.build(self.fn, self.recipe, params, call, self.state, known, smoothed)
+        self._check_smoothing(program, smoothed)
+        activations = program.activations()
+        self._check_wiring(program, activations)
         for site in program.sites:
-            calibrated = site.calibrated()
+            calibrated = activations.get(site.name)
             if site.view.path not in self.weights or (calibrated and calibrated != self.activations.get(site.name)):
                 raise ValueError(
                     f"This call reaches the site {site.name!r} in a way that the example given to prepare did not. "
@@ -54,7 +77,31 @@ class PreparedModel:
                 )
         _check_shared_weights(program, self.weights)
         self._check_uses(program)
-        return program
+        return pipeline.with_padding(program, call) if call.structure.padding else program
+
+    def _check_smoothing(self, program: Program, smoothed: set[str]) -> None:
+        planned = {self.inputs[name]: name for name in self.smoothing}
+        read = {value for node in program.graph.nodes for value in node.reads()}.union(program.graph.outputs)
+        wrong = [path for path in smoothed - program.only_multiplied if program.parameters.get(path) in read]
+        unknown = [site for site in program.sites if site.layout not in self.inputs.values()] if smoothed else []
+        wrong += [site.view.path for site in unknown if site.view.path in smoothed]
+        if wrong := wrong + list(program.assigned.apart.keys() - self.apart.keys()):
+            raise ValueError(
+                f"This call reads {wrong[0]!r} in a way that the example given to prepare did not, and it is stored "
+                "for that example's use. Prepare with an example that has every use, or a plan for this call."
+            )
+        for site in program.sites:  # a call may reach only the later one of two sites that share a vector
+            site.product.attributes["smoothing"] = planned.get(site.layout)
+
+    def _check_wiring(self, program: Program, activations: dict[str, Activation]) -> None:
+        shared = [{name: a for name, a in found.items() if a.shared} for found in (activations, self.activations)]
+        for found, planned in (program.flow.wiring(), self.wiring), shared:
+            if differing := [name for name in found | planned if found.get(name) != planned.get(name)]:
+                raise ValueError(
+                    f"This call differs at {differing[0]!r} from the example given to prepare, but a full-integer "
+                    "plan fixes its ops and what is folded into them. Use the example's flags and Python numbers, "
+                    "with batch norm's statistics frozen in training too, or prepare a plan for this call."
+                )
 
     def _check_uses(self, program: Program) -> None:
         """Sites are told apart by their order, so with one missing the next would get its grid."""
@@ -81,18 +128,28 @@ def prepare_model(fn: Callable[..., Any], recipe: Recipe, params: Partitioned, c
     if twice := [path for path, count in collections.Counter(paths).items() if count > 1]:
         raise ValueError(f"params has two arrays with the path {twice[0]!r}. Rename a key.")
     program = pipeline.build(fn, recipe, params, call)
-    _check_candidates(program, recipe)
-    weights: dict[str, Weight] = {}
+    candidates = program.candidates + [(name, name) for name in program.flow.names]
+    tables = choose_tables(program.lookups, recipe, candidates)
+    _check_candidates(program, recipe, candidates, bool(tables))
+    weights = dict(tables)
     for site in program.sites:
         weights.setdefault(site.view.path, site.stored)
     _check_shared_weights(program, weights)
     mistakes.warn_of_lost_updates(fn, call, program.lost_updates)
 
+    folds = program.flow.folds()
+    smoothing = {site.smoothing: site.smooth for site in reversed(program.sites) if site.smoothing}
+    if taken := set(paths).intersection([*map(bias_key, folds), *map(smoothing_key, smoothing)]):
+        needs = "a folded bias" if folds else "smoothing"
+        raise ValueError(f"params has an array with the path {min(taken)!r}, which {needs} needs. Rename a key.")
     tied = _tied(dict(zip(paths, params.arrays)), weights, program)
     quantized = program.quantized({path: _shapes(weights[tied.get(path, path)]) for path in (*weights, *tied)})
     names = {quantized.codes.get(value, value): path for path, value in program.parameters.items()}
-    names |= dict(zip(program.graph.inputs[len(paths) :], mistakes.argument_names(fn, call)))
+    names |= dict(zip(program.graph.inputs[len(program.parameters) :], mistakes.argument_names(fn, call)))
     names |= {value: f"grid of {site}" for site, value in quantized.grids.items()}
+    names |= {value: key for key, value in quantized.vectors.items()}
+    sites = [op.name for op in program.flow.ops if op.name] or [site.name for site in program.sites]
+    apart = program.assigned.apart
     dequantized = {entry.site for entry in quantized.in_float}
     return PreparedModel(
         recipe,
@@ -101,36 +158,47 @@ def prepare_model(fn: Callable[..., Any], recipe: Recipe, params: Partitioned, c
         params.structure,
         {
             path: jax.ShapeDtypeStruct(x.shape, jax.dtypes.canonicalize_dtype(x.dtype, True))
-            for path, x in zip(paths, params.arrays)
+            for path, x in [*zip(paths, params.arrays), *((path, x.value) for path, x in apart.items())]
         },
         tied,
         weights,
-        {site.name: calibrated for site in program.sites if (calibrated := site.calibrated())},
-        tuple(site.name for site in program.sites if site.name not in dequantized),
+        program.activations(),
+        tuple(name for name in (*tables, *sites) if name not in dequantized),
         _uses(program),
-        in_float_of(program, quantized.in_float, tied),
+        tuple(tables),
+        in_float_of(program, quantized.in_float, tied, tables),
         program.state,
         holds_qtensor(program.result.skeleton()),
         printing.as_text(quantized.graph, names),
+        folds,
+        program.flow.wiring(),
+        jax.eval_shape(lambda call: call, call) if folds else None,
+        {site.smoothing or site.name: site.layout for site in program.sites if not site.view.has_traced_index},
+        smoothing,
+        {path: (view, layer) for path, (view, layer, _) in apart.items()},
     )
 
 
-def in_float_of(program: Program, dequantized: list[InFloat], tied: dict[str, str]) -> tuple[InFloat, ...]:
+def in_float_of(
+    program: Program, dequantized: list[InFloat], tied: dict[str, str], tables: Collection[str]
+) -> tuple[InFloat, ...]:
     """All that stays in float, once the last pass has named the `dequantized` sites."""
 
     def retold(entry: InFloat) -> InFloat:
-        is_tied_table = entry.reason is Reason.LOOKED_UP and entry.site in tied
+        is_tied_table = entry.reason in (Reason.LOOKED_UP, Reason.EXPERTS) and entry.site in tied
         return InFloat(entry.site, Reason.LOOKED_UP_TIED, (tied[entry.site],)) if is_tied_table else entry
 
-    return *map(retold, program.in_float), *dequantized
+    return *(retold(entry) for entry in program.in_float if entry.site not in tables), *dequantized
 
 
 def _tied(arrays: dict[str, Any], weights: dict[str, Weight], program: Program) -> dict[str, str]:
     """A path that is multiplied has its own rule and grid, and a shape that two paths share is no array."""
-    owners = {
-        id(arrays[path]): path for path in reversed(weights) if not isinstance(arrays[path], jax.ShapeDtypeStruct)
-    }
-    apart = program.state | {path for _, path in program.candidates}
+    scaled = {layout.view.path for layout in program.flow.folds().values() if layout.scales}
+    scaled |= {site.view.path for site in program.sites if site.smoothing}
+    scaled |= {view.path for view, *_ in program.assigned.apart.values()}
+    unchanged = (path for path in reversed(weights) if path not in scaled and path in arrays)
+    owners = {id(arrays[path]): path for path in unchanged if not isinstance(arrays[path], jax.ShapeDtypeStruct)}
+    apart = program.state | weights.keys() | {path for _, path in program.candidates}
     return {path: owners[id(array)] for path, array in arrays.items() if id(array) in owners and path not in apart}
 
 
@@ -141,6 +209,17 @@ def _shapes(weight: Weight) -> QTensor:
 
     def make() -> QTensor:
         grid = Grid(jnp.ones(counts, jnp.float32), jnp.zeros(counts, jnp.int32), dtype, blocks)
+        grid = grid._replace(scale_dtype=weight.spec.scale_dtype)
+        if weight.channels is not None and (bits := weight.spec.multiplier_bits):
+            scale = jnp.ones(weight.channels.layout(weight.shape)[0], jnp.float32)
+            grid = Grid(
+                scale,
+                jnp.zeros_like(scale, jnp.int32),
+                dtype,
+                blocks,
+                jnp.ones(counts, TwoLevelScales(bits).storage),
+                bits,
+            )
         return pack(assemble(jnp.zeros(weight.shape, grid.element.storage), grid))
 
     return jax.eval_shape(make)
@@ -153,16 +232,18 @@ def _uses(program: Program) -> dict[str, list[Spec | None]]:
     return uses
 
 
-def _check_candidates(program: Program, recipe: Recipe) -> None:
-    if not program.candidates:
+def _check_candidates(program: Program, recipe: Recipe, candidates: list[tuple[str, str]], has_tables: bool) -> None:
+    if not program.candidates and not has_tables:
         reasons = "".join("\n  {}: {}".format(*entry.skipped()) for entry in program.in_float)
         raise ValueError(
             "fn has no dot or convolution with an array of params, so there is nothing to quantize. "
             f"It is called as fn(params, *args), and must multiply its weights as they are stored there.{reasons}"
         )
+    candidates = list(dict.fromkeys(candidates + [(path, path) for path in program.lookups]))
     for glob, _ in recipe.rules:
-        if not any(matches(glob, *candidate) for candidate in program.candidates):
-            listed = "".join(f"\n  {name}" for name, _ in program.candidates)
+        if glob not in program.assigned.matched and not any(matches(glob, *candidate) for candidate in candidates):
+            stacks = {site.name: f", or a layer of its {list(site.stack)}" for site in program.sites if site.stack}
+            listed = "".join(f"\n  {name}{stacks.get(name, '')}" for name, _ in candidates)
             raise ValueError(f"The rule {glob!r} matches no site. Change it to match one of:{listed}")
 
 

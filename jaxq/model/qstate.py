@@ -2,7 +2,9 @@
 
 An entry of `qstate` is a dict of float32 arrays: `log_scale` and, unless the grid is symmetric, either a learned
 `zero_point` or a `one_sided` of plus or minus one. Only its sign is read, so weight decay cannot change it.
+A full-integer model's activations have both: the zero point of a value that was never negative stays the lowest code.
 The name of the type that it was calibrated for is one more key, with the value None, which optimizers pass over.
+A recipe that smooths adds a group, "smoothing", whose entries hold only the `log_scale` of each input channel.
 """
 
 import math
@@ -10,19 +12,23 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
-from jaxq.calibrate.choose import choose_qparams
+from jaxq.calibrate.choose import choose, choose_qparams
 from jaxq.calibrate.observers import Observer, ObserverState, observed_range
 from jaxq.calibrate.ranges import is_symmetric, range_grid
 from jaxq.core.checks import MIN_SCALE
 from jaxq.core.element import element_of
+from jaxq.core.grad_carrier import straight_through
 from jaxq.core.granularity import Granularity, Shape
 from jaxq.core.grid import Grid
 from jaxq.core.jit import compiled
 from jaxq.core.qparams import QParams, QParamsStatic, fit, unflatten_qparams
-from jaxq.core.qtensor import QTensor
+from jaxq.core.qtensor import QTensor, assemble, codes_of, grad_carrier_of
 from jaxq.core.qtype import QType
+from jaxq.core.rounding import divide, rounding_barrier
+from jaxq.core.scales import ScaleDtype, TwoLevelScales, stored_scale
+from jaxq.model.factors import Factors
 from jaxq.model.recipe import Spec
 from jaxq.model.reproducible_exp import exp
 from jaxq.model.sites import Site, Weight
@@ -33,12 +39,12 @@ Entry = dict[str, Any]
 _PER_TENSOR = Granularity()
 
 
-def _entry(scale: Array, zero_point: Array, spec: Spec, typical: float) -> Entry:
+def _entry(scale: Array, zero_point: Array, spec: Spec, typical: float, affine: bool = False) -> Entry:
     """Where there were only zeros, make room for values of a `typical` size: on the smallest scale none could grow."""
     blank, half = scale <= MIN_SCALE, 2 ** (spec.dtype.bits - 1)
     scale = jnp.where(blank, np.float32(typical / math.sqrt(half - 1)), scale)
     entry = {"log_scale": jnp.log(scale), str(spec.dtype): None}
-    if not is_symmetric(spec.dtype, spec.symmetric):
+    if affine or not is_symmetric(spec.dtype, spec.symmetric):
         entry["zero_point"] = jnp.where(blank, element_of(spec.dtype).middle, zero_point).astype(jnp.float32)
     return entry
 
@@ -53,7 +59,7 @@ def is_affine(entry: Entry) -> bool:
     return "zero_point" in entry or "one_sided" in entry
 
 
-def _as_options(granularity: Granularity) -> dict[str, Any]:
+def as_options(granularity: Granularity) -> dict[str, Any]:
     return {"axis": granularity.axes, "block_size": dict(granularity.blocks)}
 
 
@@ -65,60 +71,95 @@ def chosen(x: Array, spec: Spec, granularity: Granularity) -> QParams:
         symmetric=spec.symmetric,
         method=spec.method,
         percentile=spec.percentile,
-        **_as_options(granularity),
+        scale_dtype=spec.scale_dtype,
+        **as_options(granularity),
     )
 
 
 @compiled
-def weight_entry(floats: Array, *, weight: Weight) -> Entry:
-    found = chosen(floats.reshape(weight.shape), weight.spec, weight.granularity)
-    scale, zero_point = (jnp.broadcast_to(leaf, weight.counts) for leaf in (found.scale, found.zero_point))
+def weight_entry(floats: Array, importance: Factors | None = None, *, weight: Weight) -> Entry:
+    """`importance` has the energy of the input that each value meets, for `method="weighted"`."""
+    spec, values = weight.spec, floats.reshape(weight.shape)
+    if spec.method == "weighted":
+        energy = None if importance is None else importance.whole(floats.shape).reshape(weight.shape)
+        options = Observer(spec.dtype, symmetric=spec.symmetric, method="mse", **as_options(weight.granularity))
+        found = choose(values, energy, options=options, scale_dtype=spec.scale_dtype)
+    else:
+        found = chosen(values, spec, weight.granularity)
+    # The leaves, where a scale that its type cannot hold still shows.
+    scale, zero_point = (jnp.broadcast_to(leaf, weight.counts) for leaf in found._leaves)
     return _entry(scale, zero_point, weight.spec, weight.fan_in**-0.5)
 
 
 def observer_for(spec: Spec, granularity: Granularity = _PER_TENSOR, symmetric: bool | None = None) -> Observer:
     return Observer(
-        spec.dtype, symmetric=symmetric, method=spec.method, percentile=spec.percentile, **_as_options(granularity)
+        spec.dtype, symmetric=symmetric, method=spec.method, percentile=spec.percentile, **as_options(granularity)
     )
 
 
 @compiled
-def activation_entry(state: ObserverState, *, spec: Spec) -> Entry:
+def activation_entry(state: ObserverState, *, spec: Spec, shared: bool = False) -> Entry:
     def grid(symmetric: bool | None) -> Grid:
         return range_grid(*observed_range(observer_for(spec, symmetric=symmetric), state), spec.dtype, symmetric)
 
-    found = grid(spec.symmetric)
-    if spec.symmetric is not None or not spec.dtype.signed:
+    affine = shared and not spec.symmetric
+    found = grid(False if affine else spec.symmetric)
+    if not affine and (spec.symmetric is not None or not spec.dtype.signed):
         return _entry(found.scale, found.zero_point, spec, 1)
     one_sided = (state.low == 0) & (found.scale > MIN_SCALE)
-    entry = _entry(jnp.where(one_sided, grid(False).scale, found.scale), found.zero_point, spec, 1)
+    entry = _entry(jnp.where(one_sided, grid(False).scale, found.scale), found.zero_point, spec, 1, affine)
     return entry | {"one_sided": jnp.where(one_sided, np.float32(1), np.float32(-1))}
 
 
-def _qparams(scale: Array, zero_point: Array, dtype: QType, named: Granularity) -> QParams:
-    return unflatten_qparams(QParamsStatic(dtype, named), (scale, zero_point))
+def _qparams(
+    scale: Array, zero_point: Array, dtype: QType, named: Granularity, scale_dtype: ScaleDtype = None
+) -> QParams:
+    return unflatten_qparams(QParamsStatic(dtype, named, scale_dtype=scale_dtype), (scale, zero_point))
 
 
 def _leaves(entry: Entry, dtype: QType) -> tuple[Array, Array]:
     scale = exp(jnp.asarray(entry["log_scale"], jnp.float32))
-    if "one_sided" in entry:
-        return scale, jnp.where(entry["one_sided"] > 0, np.int32(dtype.qmin), np.int32(0))
-    return scale, entry.get("zero_point", jnp.int32(element_of(dtype).middle))
+    zero_point = entry.get("zero_point", jnp.int32(element_of(dtype).middle))
+    return scale, jnp.where(entry["one_sided"] > 0, dtype.qmin, zero_point) if "one_sided" in entry else zero_point
+
+
+def _two_levels(scale: Array, entry: Entry, weight: Weight) -> Grid:
+    """The blockwise expansion that comes nearest to these scales per block."""
+    assert weight.channels is not None and weight.spec.multiplier_bits is not None
+    levels, (counts, _) = TwoLevelScales(weight.spec.multiplier_bits), weight.channels.layout(weight.shape)
+    largest = scale.max([axis for axis, count in enumerate(counts) if count == 1], keepdims=True)
+    channel = lax.stop_gradient(jnp.maximum(levels.channel_scale(largest), entry.get("least_scale", 0)))
+    multiplier, (_, blocks) = levels.multiplier(scale, channel), weight.granularity.layout(weight.shape)
+    return Grid(channel, jnp.zeros((1,) * scale.ndim, jnp.int32), weight.spec.dtype, blocks, multiplier, levels.bits)
 
 
 def weight_qparams(entry: Entry, weight: Weight) -> QParams:
-    return _qparams(*_leaves(entry, weight.spec.dtype), weight.spec.dtype, weight.granularity)
+    """The grid as it is stored. Folding may add a `least_scale` to the entry, below which a bias would not fit."""
+    scale, zero_point = _leaves(entry, weight.spec.dtype)
+    if weight.channels is not None:  # each block learns its scale, and is given the nearest that can be held
+        scale = straight_through(rounding_barrier(_two_levels(scale, entry, weight).step), scale)
+    elif "least_scale" in entry:
+        scale = jnp.maximum(scale, entry["least_scale"])
+    if weight.spec.scale_dtype is not None:
+        scale = stored_scale(scale, weight.spec.scale_dtype)
+    return _qparams(scale, zero_point, weight.spec.dtype, weight.granularity, weight.spec.scale_dtype)
 
 
 @compiled
 def converted_weight(floats: Array, entry: Entry, *, weight: Weight) -> QTensor:
-    return pack(quantize(floats.reshape(weight.shape), weight_qparams(entry, weight)))
+    q = quantize(floats.reshape(weight.shape), weight_qparams(entry, weight))
+    if weight.channels is not None:
+        q = assemble(codes_of(q), _two_levels(_leaves(entry, q.dtype)[0], entry, weight), grad_carrier_of(q))
+    return pack(q)
 
 
 @compiled
-def converted_activation(entry: Entry, *, dtype: QType) -> QParams:
+def converted_activation(entry: Entry, *, dtype: QType, of_softmax: bool = False) -> QParams:
     """Scales and zero points of the entry's shape, in range and rounded."""
     scale, zero_point = _leaves(entry, dtype)
+    if of_softmax:  # ONNX Runtime's kernel rounds the number of codes in 1 down, so let it be just over a whole number
+        whole = jnp.maximum(jnp.floor(divide(jnp.ones_like(scale), scale)), 1)
+        scale = straight_through(rounding_barrier(divide(jnp.full_like(scale, 1 - 2**-22), whole)), scale)
     named = Granularity(tuple(range(scale.ndim)))
     grid = fit(_qparams(scale, jnp.broadcast_to(zero_point, scale.shape), dtype, named), scale.shape)
     return _qparams(grid.scale, grid.zero_point, dtype, named)

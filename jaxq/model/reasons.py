@@ -15,14 +15,21 @@ class Reason(enum.Enum):
     NO_INTEGER_FORM = "{} has no integer form"
     NOT_REAL = "its operands are not both real floats"
     UNUSUAL_CONVOLUTION = "only a convolution's kernel can be a weight, with a spatial axis and no batch groups"
+    UNUSUAL_RAGGED_DOT = "only a ragged dot of float rows [M, K] with a table of experts [E, K, N] can be quantized"
+    EXPERTS = "it is a table of experts: pass experts=True to the Recipe to quantize it"
     EMPTY_SUM = "it sums over nothing"
     SCATTERED = "a reshape scatters the values that would share a scale: use granularity='tensor'"
     NOT_PREPARED = "it stayed in float for the example given to prepare"
     DEQUANTIZED = "its weight is dequantized first, as the scales cannot follow its {}: use granularity='tensor'"
-    LOOKED_UP = "it is looked up by index, and never multiplied as it is stored"
+    LOOKED_UP = "it is looked up by index, and never multiplied as it is stored. A rule for its path alone quantizes it"
     LOOKED_UP_TIED = "it is looked up by index in the codes that it shares with {}, and its rows are dequantized"
     WEIGHT_INPUT = "a weight is computed from it and {}"
     OTHER_OPERAND = "it is multiplied by {}, which is taken as the weight"
+    # Of a run of ops in a full-integer model, with the most telling first. The details are the run and its culprit.
+    NORMALIZES = "{0}: this normalizes by the values' own statistics, as layer norm does, or batch norm in training"
+    NO_OP_ON_CODES = "{0}: there is no integer form of this {1}"
+    SIDE_OPERAND = "{0}: {1} takes a mask, a constant, or a parameter that cannot be folded into a product"
+    FLOAT_OPERANDS = "{0}: the input is not quantized"
 
 
 class Skipped(NamedTuple):

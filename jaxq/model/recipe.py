@@ -2,14 +2,18 @@
 
 import dataclasses
 import fnmatch
+import numbers
 from collections.abc import Iterable
+
+from jax.typing import DTypeLike
 
 from jaxq.calibrate import observers, ranges
 from jaxq.core import checks
 from jaxq.core.qtype import QType, QTypeLike, as_qtype, qint8
+from jaxq.core.scales import ScaleDtype, TwoLevelScales, as_scale_dtype
 
 
-@dataclasses.dataclass(frozen=True, init=False)
+@dataclasses.dataclass(frozen=True, init=False, repr=False)
 class Spec:
     """How the weights or the activations of a layer are quantized.
 
@@ -19,12 +23,17 @@ class Spec:
             activations to tensor.
         block_size: A scale of its own for every so many values along the contracted axis.
         symmetric: The default is symmetric for signed types, except that a calibrated activation that was
-            never negative gets all the codes. `False` gives a learned zero point.
+            never negative gets all the codes. `False` gives a learned zero point, as the default does for the
+            activations of a full-integer recipe.
         method: One of `choose_qparams` or, for calibrated activations, `"moving_average"`. The default is
             `"minmax"` from 8 bits up and when dynamic. Below that it is `"mse"`, or `"tight"` for blocks of 4 bits
-            or more, whose largest values matter more than their squared error says.
+            or more, whose largest values matter more than their squared error says. For weights there is also
+            `"weighted"`: as `"mse"`, with each error weighted by the energy of the input that it meets.
         percentile: The share that `"percentile"` covers.
         dynamic: Take an activation's range from each call's own values, with no calibration.
+        multiplier_bits: Makes weights in blocks a blockwise expansion, Qualcomm's LPBQ: a block's scale is a
+            multiplier of so many bits times its channel's. Qualcomm's tools take 4, with `jaxq.qint4`.
+        scale_dtype: `jnp.bfloat16` or `jnp.float16`, as in `QParams`, for weights and dynamic activations.
 
     >>> jaxq.Spec(jaxq.qint4, block_size=128).method
     'tight'
@@ -37,6 +46,8 @@ class Spec:
     method: str
     percentile: float
     dynamic: bool
+    multiplier_bits: int | None = None
+    scale_dtype: ScaleDtype = None
 
     def __init__(
         self,
@@ -48,6 +59,8 @@ class Spec:
         method: str | None = None,
         percentile: float = ranges.DEFAULT_PERCENTILE,
         dynamic: bool = False,
+        multiplier_bits: int | None = None,
+        scale_dtype: DTypeLike | None = None,
     ) -> None:
         dtype = as_qtype(dtype)
         if dtype.bits > 16:
@@ -58,9 +71,17 @@ class Spec:
             raise ValueError("granularity='token' cannot be calibrated, as each call has new tokens. Add dynamic=True.")
         if block_size is not None and (block_size := checks.as_int(block_size, "block_size")) < 1:
             raise ValueError(f"block_size must be at least 1, got {block_size}. Pass a positive size, or None.")
-        if method is None:
-            method = "minmax" if dtype.bits >= 8 or dynamic else "tight" if block_size and dtype.bits >= 4 else "mse"
-        ranges.check_method(method, percentile, ranges.METHODS if dynamic else observers.METHODS)
+        if multiplier_bits is not None:
+            TwoLevelScales(multiplier_bits := checks.as_int(multiplier_bits, "multiplier_bits")).expanded_type(dtype)
+            if block_size is None or granularity not in (None, "channel") or symmetric not in (None, True):
+                raise ValueError(
+                    "multiplier_bits is for symmetric blocks under a scale per channel. "
+                    "Write Spec(jaxq.qint4, block_size=32, multiplier_bits=4)."
+                )
+        if (scale_dtype := as_scale_dtype(scale_dtype)) is not None and multiplier_bits:
+            raise ValueError("scale_dtype and multiplier_bits are two ways to store blocks' scales. Pass only one.")
+        method = _usual_method(dtype, block_size, dynamic) if method is None else method
+        ranges.check_method(method, percentile, ranges.METHODS if dynamic else (*observers.METHODS, "weighted"))
         vars(self).update(
             dtype=dtype,
             granularity=granularity,
@@ -69,25 +90,58 @@ class Spec:
             method=method,
             percentile=float(percentile),
             dynamic=bool(dynamic),
+            multiplier_bits=multiplier_bits,
+            scale_dtype=scale_dtype,
         )
+
+    def __repr__(self) -> str:
+        """The call that makes it, to paste."""
+        dtype, options = self.dtype, dataclasses.asdict(self) | {"scale_dtype": None}
+        usual = dataclasses.asdict(Spec(dtype))
+        usual["method"] = _usual_method(dtype, self.block_size, self.dynamic)
+        named = dtype.bits in (2, 4, 8, 16) and not dtype.narrow
+        made = f"QType({dtype.bits}{', signed=False' * (not dtype.signed)}{', narrow=True' * dtype.narrow})"
+        given = "".join(f", {name}={value!r}" for name, value in options.items() if value != usual[name])
+        given += "" if self.scale_dtype is None else f", scale_dtype=jnp.{self.scale_dtype}"
+        return f"jaxq.Spec(jaxq.{dtype if named else made}{given})"
+
+
+def _usual_method(dtype: QType, block_size: int | None, dynamic: bool) -> str:
+    return "minmax" if dtype.bits >= 8 or dynamic else "tight" if block_size and dtype.bits >= 4 else "mse"
+
+
+def is_shareable(spec: Spec | None) -> bool:
+    """Whether activations of this kind can pass from op to op: they have one calibrated grid for the whole tensor."""
+    return spec is not None and not spec.dynamic and spec.granularity in (None, "tensor") and not spec.block_size
 
 
 def describe(spec: Spec | None, default_granularity: str) -> str:
     if spec is None:
         return "float"
     blocks = f", blocks of {spec.block_size}" if spec.block_size else ""
+    blocks += f", {spec.multiplier_bits}-bit multipliers" if spec.multiplier_bits else ""
+    blocks += "" if spec.scale_dtype is None else f", {spec.scale_dtype} scales"
     return f"{spec.dtype} per {spec.granularity or default_granularity}{blocks}{', dynamic' * spec.dynamic}"
 
 
 _INT8 = Spec(qint8)
 
 
-@dataclasses.dataclass(frozen=True, init=False)
+@dataclasses.dataclass(frozen=True, init=False, repr=False)
 class Recipe:
     """The Specs for a model's weights and activations. `activations=None` is weight-only.
 
     `rules` are pairs of a glob and a Recipe. The first glob that matches a site's name or its parameter's path
-    sets that site's Recipe, and `None` leaves the site in float.
+    sets that site's Recipe, and `None` leaves the site in float. `layers/down[11]` names one layer of a stack.
+
+    With `full_integer`, batch norms are folded, biases are int32, and the ops between the products pass codes to each
+    other, as on an NPU. Those ops are sites too. Its activations are calibrated and per tensor.
+
+    With `smooth`, calibration finds a factor for each input channel, which divides the activation and multiplies the
+    weight. `True` searches among the factors of SmoothQuant and AWQ, and a number is SmoothQuant's strength, alpha.
+
+    With `experts`, the weights of a mixture of experts are quantized too: those behind `lax.ragged_dot`, or a dot with
+    `w[ids]`. A table that is only looked up, such as an embedding, is quantized by a rule that matches no product.
 
     >>> recipe = jaxq.Recipe(jaxq.Spec(jaxq.qint4), rules=[("head/*", None), ("stem/*", jaxq.Recipe())])
     """
@@ -95,12 +149,19 @@ class Recipe:
     weights: Spec
     activations: Spec | None
     rules: tuple[tuple[str, "Recipe | None"], ...]
+    full_integer: bool = False
+    experts: bool = False
+    smooth: float = False
 
     def __init__(
         self,
         weights: Spec = _INT8,
         activations: Spec | None = _INT8,
         rules: Iterable[tuple[str, "Recipe | None"]] = (),
+        *,
+        full_integer: bool = False,
+        experts: bool = False,
+        smooth: bool | float = False,
     ) -> None:
         if not isinstance(weights, Spec):
             raise TypeError(f"weights must be a Spec, got {weights!r}. Write weights=jaxq.Spec(jaxq.qint8).")
@@ -109,6 +170,19 @@ class Recipe:
         if weights.dynamic or weights.method == "moving_average":
             raise ValueError(
                 f"weights cannot be dynamic or a moving average, got {weights}. Those are for activations."
+            )
+        if activations is not None and activations.method == "weighted":
+            raise ValueError(f"activations cannot be weighted, got {activations}. That is for weights: use 'mse'.")
+        if not (isinstance(smooth, bool) or (isinstance(smooth, numbers.Real) and 0 < smooth < 1)):
+            raise ValueError(f"smooth must be True, False or a number between 0 and 1, got {smooth!r}. Try True.")
+        if activations is not None and activations.multiplier_bits:
+            raise ValueError(f"activations cannot have multiplier_bits, got {activations}. That is for weights.")
+        if activations is not None and activations.scale_dtype is not None and not activations.dynamic:
+            raise ValueError(f"calibrated activations have float32 scales, got {activations}. Leave scale_dtype out.")
+        if full_integer and not is_shareable(activations):
+            raise ValueError(
+                f"full_integer needs activations with one calibrated scale per tensor, got {activations}. "
+                "Write activations=jaxq.Spec(jaxq.qint8), and rules for the sites that should differ."
             )
         pairs = []
         for rule in rules:
@@ -120,7 +194,32 @@ class Recipe:
                         f"rules must hold pairs of a glob and either None or a Recipe without rules, got {rule!r}. "
                         "Write rules=[('head/*', None)]."
                     )
-        vars(self).update(weights=weights, activations=activations, rules=tuple(pairs))
+        if not full_integer and any(recipe and recipe.full_integer for _, recipe in pairs):
+            raise ValueError(
+                "full_integer is for a whole model, but only a rule has it. Pass it to the outer Recipe, with rules "
+                "that leave the other sites in float."
+            )
+        if full_integer and (experts or any(recipe and recipe.experts for _, recipe in pairs)):
+            raise ValueError("full_integer has no integer form of routing tokens to experts. Pass only one of the two.")
+        if full_integer and (smooth or any(recipe and recipe.smooth for _, recipe in pairs)):
+            raise ValueError(
+                "full_integer has one grid per value, which smooth would rescale. Pass only one of the two."
+            )
+        vars(self).update(
+            weights=weights,
+            activations=activations,
+            rules=tuple(pairs),
+            full_integer=bool(full_integer),
+            experts=bool(experts),
+            smooth=smooth if isinstance(smooth, bool) else float(smooth),
+        )
+
+    def __repr__(self) -> str:
+        """The call that makes it, to paste."""
+        given = [f"{name}={spec}" for name in ("weights", "activations") if (spec := getattr(self, name)) != _INT8]
+        given += [f"{name}={value}" for name in ("full_integer", "experts", "smooth") if (value := getattr(self, name))]
+        given += ["rules=[" + "".join(f"\n    {rule}," for rule in self.rules) + "\n]"] * bool(self.rules)
+        return f"jaxq.Recipe({', '.join(given)})"
 
 
 def matches(glob: str, name: str, path: str) -> bool:

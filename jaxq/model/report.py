@@ -2,6 +2,8 @@
 
 import dataclasses
 import html
+import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from jaxq.model.reasons import Skipped
@@ -11,7 +13,7 @@ class Row(NamedTuple):
     """One quantized site, or one of its stacked layers. Ratios are in decibels, and shares run from 0 to 1."""
 
     site: str
-    weights: str  # the type and granularity, as in "qint4 per channel, blocks of 128"
+    weights: str  # the type and granularity, as in "qint4 per channel, blocks of 128"; empty for an op with none
     activations: str  # the same, or "float"
     bytes: int  # of the packed weight with its scales
     weights_clipped: float
@@ -30,10 +32,13 @@ class Report:
 
     Attributes:
         rows: A `Row` for each quantized site, in the model's order.
-        skipped: A pair of `site` and `reason` for each product or lookup table that stays in float.
+        skipped: A pair of `site` and `reason` for each product, lookup table or run of ops that stays in float.
         output_sqnr: Of the model's output with every site quantized, in decibels. NaN if it holds no floats.
         bytes: The size of the converted model.
         float_bytes: The size of the parameters as they were given.
+        metric: The score of the quantized model, if `report` was given a metric.
+        float_metric: That of the float model.
+        metrics: For each row's `site`, the score with that site alone quantized.
     """
 
     rows: tuple[Row, ...]
@@ -41,11 +46,23 @@ class Report:
     output_sqnr: float
     bytes: int
     float_bytes: int
+    metric: float | None = None
+    float_metric: float | None = None
+    metrics: Mapping[str, float] = dataclasses.field(default_factory=dict, hash=False)
 
     @property
     def worst(self) -> Row | None:
-        """The row whose site alone does most harm to the model's output or, if that has no floats, to its own."""
-        return min(self.rows, key=_harm, default=None)
+        """The row whose site alone does most harm: to the metric, to the model's output, or else to its own."""
+        return min(self.rows, key=self._harm, default=None)
+
+    def _harm(self, row: Row) -> tuple[float, ...]:
+        """A score of NaN is the worst. A ratio of NaN, where there was nothing to measure, sorts last."""
+        score = self.metrics.get(row.site, 0)
+        ratios = (math.inf if math.isnan(ratio) else ratio for ratio in (row.output_sqnr, row.sqnr))
+        return -math.inf if math.isnan(score) else score, *ratios
+
+    def _headings(self) -> tuple[str, ...]:
+        return _HEADINGS + ("metric",) * bool(self.metrics)
 
     def _cells(self) -> list[tuple[str, ...]]:
         return [
@@ -56,16 +73,18 @@ class Report:
                 f"{row.bytes:,}",
                 *(f"{share:.2%}" for share in (row.weights_clipped, row.activations_clipped)),
                 *(f"{ratio:.1f} dB" for ratio in (row.sqnr, row.output_sqnr)),
+                *([f"{self.metrics[row.site]:.4g}"] if self.metrics else []),
             )
             for row in self.rows
         ]
 
     def _summary(self) -> str:
         worst = f" {self.worst.site} hurts most." if self.worst else ""
-        return f"{self.bytes:,} bytes, from {self.float_bytes:,}. Output SQNR {self.output_sqnr:.1f} dB.{worst}"
+        score = "" if self.metric is None else f" Metric {self.metric:.4g}, from {self.float_metric:.4g}."
+        return f"{self.bytes:,} bytes, from {self.float_bytes:,}. Output SQNR {self.output_sqnr:.1f} dB.{score}{worst}"
 
     def __repr__(self) -> str:
-        table = [_HEADINGS, *self._cells()]
+        table = [self._headings(), *self._cells()]
         formats = [f"{'<>'[i >= _TEXT_COLUMNS]}{max(map(len, column))}" for i, column in enumerate(zip(*table))]
         lines = ["  ".join(map(format, cells, formats)) for cells in table] + [self._summary()]
         return "\n".join(lines + [f"In float: {site}: {reason}" for site, reason in self.skipped])
@@ -83,9 +102,4 @@ class Report:
             return f'<table style="border-collapse:collapse"><thead>{head}</thead><tbody>{body}</tbody></table>'
 
         skipped = table(("in float", "reason"), list(self.skipped)) if self.skipped else ""
-        return f"<div>{table(_HEADINGS, self._cells())}<p>{html.escape(self._summary())}</p>{skipped}</div>"
-
-
-def _harm(row: Row) -> tuple[float, ...]:
-    """NaN, where there was nothing to measure, sorts last."""
-    return tuple(ratio if ratio == ratio else float("inf") for ratio in (row.output_sqnr, row.sqnr))
+        return f"<div>{table(self._headings(), self._cells())}<p>{html.escape(self._summary())}</p>{skipped}</div>"

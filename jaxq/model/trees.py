@@ -1,8 +1,8 @@
 """Pytrees whose leaves are not all arrays, as Equinox modules and keyword flags make them."""
 
 import dataclasses
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
@@ -15,11 +15,17 @@ def path_of(keys: Any) -> str:
     return jax.tree_util.keystr(keys, simple=True, separator="/") or "params"
 
 
+def sketch(value: Any) -> str:
+    return f"a dict with the keys {list(value)[:4]}" if isinstance(value, Mapping) else type(value).__name__
+
+
 class Structure(NamedTuple):
     """All of a tree but its arrays. It is hashable if the other leaves are."""
 
     treedef: Any
     others: tuple[tuple[type, Any] | None, ...]  # None stands for an array; the type tells 1 from True
+    # Set for a batch whose last array is no leaf, but marks padding: the user's, or only that of a length bucket.
+    padding: Literal["marked", "added"] | None = None
 
     def fill(self, arrays: Iterable[Any]) -> Any:
         remaining = iter(arrays)

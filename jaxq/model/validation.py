@@ -1,5 +1,6 @@
 """Whether the `params`, `qstate` or `qmodel` that a plan is given are those that it was made for."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,17 +11,19 @@ import numpy as np
 from jaxq.core import checks
 from jaxq.core.qparams import QParams
 from jaxq.core.qtensor import QTensor, grid_of
+from jaxq.core.scales import check_scale_fits
+from jaxq.model.integer_ops import bias_key, smoothing_key
 from jaxq.model.prepared import PreparedModel
 from jaxq.model.qstate import describe_entry, is_affine
-from jaxq.model.trees import Partitioned, path_of
+from jaxq.model.trees import Partitioned, path_of, sketch
 
 
 def checked_params(model: PreparedModel, params: Partitioned) -> Partitioned:
-    paths = tuple(model.avals) if params.structure == model.structure else params.structure.paths()
-    expected = {path: aval.shape for path, aval in model.avals.items()}
+    expected = {path: aval.shape for path, aval in model.avals.items() if path not in model.apart}
+    paths = tuple(expected) if params.structure == model.structure else params.structure.paths()
     fix = "Prepare a plan for them, with arrays for any Python numbers that jit will trace"
     _compare("params", dict(zip(paths, map(np.shape, params.arrays))), expected, fix)
-    if paths != tuple(model.avals):
+    if paths != tuple(expected):
         raise ValueError("params has its arrays in another order than at prepare. Prepare a plan for them.")
     # A converted weight has no weak type, and the model's results must have the same type with either.
     weak = (
@@ -42,16 +45,20 @@ def check_as_prepared(model: PreparedModel, params: Partitioned) -> None:
         )
 
 
-def check_finite(model: PreparedModel, params: Partitioned, qstate: Any) -> None:
+def check_finite(model: PreparedModel, params: Partitioned, qstate: Any, folded: Any) -> None:
     """NaN has a code like any number, so a run that diverged would convert to a model that looks sound."""
-    weights = {path: x for path, x in zip(model.avals, params.arrays) if model.tied.get(path, path) in model.weights}
-    for keys, x in jax.tree.leaves_with_path({"params": weights, "qstate": qstate}):
+    weights = {path: x for path, x in model.arrays(params).items() if model.tied.get(path, path) in model.weights}
+    for keys, x in jax.tree.leaves_with_path({"params": weights, "qstate": qstate, "what is folded into": folded}):
         # Small arrays are read on the host, since each shape would compile a program of its own.
         values = checks.readable(x, wait=True) if np.size(x) <= 2**22 else None
         if values is None and not checks.is_tracer(x):
             values = checks.readable(jnp.where(jnp.isfinite(x).all(), 0, jnp.nan), wait=True)
         if values is not None and not np.isfinite(values).all():
             raise ValueError(f"{path_of(keys)} holds NaN or infinity. If training diverged, convert an earlier step.")
+    for path, weight in model.weights.items():
+        if weight.spec.scale_dtype is not None:
+            scale = jnp.exp(qstate["weights"][path]["log_scale"])
+            check_scale_fits(scale, weight.spec.scale_dtype, f"In {path!r}, a scale", was_chosen=True)
 
 
 def check_qstate(model: PreparedModel, qstate: Any) -> None:
@@ -63,6 +70,8 @@ def check_qstate(model: PreparedModel, qstate: Any) -> None:
     planned = {f"weights/{path}": (weight.spec, weight.counts) for path, weight in model.weights.items()}
     planned |= {f"activations/{name}": (a.spec, a.stack + a.counts) for name, a in model.activations.items()}
     expected = {key: (str(spec.dtype), shape) for key, (spec, shape) in planned.items()}
+    for name, layout in ((name, model.inputs[name]) for name in model.smoothing):
+        expected[f"smoothing/{name}"] = "", (*layout.stack, layout.inputs)
     _compare("qstate", {key: describe_entry(entry) for key, entry in entries.items()}, expected, fix)
     if affine := [key for key, (spec, _) in planned.items() if spec.symmetric and is_affine(entries[key])]:
         raise ValueError(
@@ -88,6 +97,14 @@ def check_qmodel(model: PreparedModel, qmodel: Any) -> None:
     expected: dict[str, Any] = {f"params/{path}": aval.shape for path, aval in model.avals.items()}
     for path, weight in model.weights.items():
         expected[f"params/{path}"] = f"{weight.spec.dtype}{list(weight.shape)} with {list(weight.counts)} scales"
+    for name, layout in model.folds.items():
+        shape = [*layout.stack, math.prod(layout.shape[axis] for axis in layout.channels)]
+        if layout.shifts:
+            expected[f"params/{bias_key(name)}"] = (
+                f"qint32{shape} with {shape} scales" if layout.input_grid else (*shape,)
+            )
+    for name in model.smoothing:
+        expected[f"params/{smoothing_key(name)}"] = *model.inputs[name].stack, model.inputs[name].inputs
     for name, activation in model.activations.items():
         expected[f"activations/{name}"] = f"{activation.spec.dtype}{list(activation.stack + activation.counts)}"
     found = {f"{kind}/{name}": describe(value) for kind in qmodel for name, value in qmodel[kind].items()}
@@ -97,10 +114,6 @@ def check_qmodel(model: PreparedModel, qmodel: Any) -> None:
         if any(found.get(key) == expected[f"params/{w}"] for w in model.weights if model.avals[w] == model.avals[path]):
             expected[key] = found[key]
     _compare("qmodel", found, expected, fix)
-
-
-def sketch(value: Any) -> str:
-    return f"a dict with the keys {list(value)[:4]}" if isinstance(value, Mapping) else type(value).__name__
 
 
 def _compare(name: str, found: dict[str, Any], expected: Mapping[str, Any], fix: str) -> None:

@@ -88,6 +88,8 @@ def _concatenate(parts: tuple[Any, ...], out: QParams | None, *, axis: int, one_
     lost = {i for i, options in enumerate(zip(*sizes)) if len(set(options)) > 1}
     lost |= {axis} if any(part.shape[axis] % sizes[0][axis] != 0 for part in parts[:-1]) else set()
     grids = [grid_of(part).spread(part.shape, tuple(lost)) for part in parts]
+    if len({grid.scale_dtype for grid in grids}) > 1:
+        grids = [grid.widened() for grid in grids]
     lengths = [block_count(part.shape[axis], 1 if axis in lost else sizes[0][axis]) for part in parts]
 
     def join(*leaves: Array) -> Array:

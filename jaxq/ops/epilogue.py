@@ -82,11 +82,11 @@ def as_epilogue(
     return Epilogue(bias, activation, output_qparams(scale, zero_point, dtype, a, b), float_type)
 
 
-def with_gradient_of(float_reference: Callable[[Array, Array], Array], value: Array, a: Any, b: Any) -> Array:
+def with_gradient_of(float_reference: Callable[..., Array], value: Array, a: Any, b: Any, *others: Array) -> Array:
     """`value`, with the gradient of `float_reference` on the real operands. A frozen one waits for it as codes."""
     kept = (x if isinstance(x, QTensor) and grad_carrier_of(x) is None else real(x) for x in (a, b))
     return lazy_straight_through(
-        value, lambda *kept: float_reference(*(real(x) if isinstance(x, QTensor) else x for x in kept)), *kept
+        value, lambda *kept: float_reference(*(real(x) if isinstance(x, QTensor) else x for x in kept)), *kept, *others
     )
 
 

@@ -29,6 +29,7 @@ def quantize(
     *,
     axis: Axis = None,
     block_size: BlockSize = None,
+    scale_dtype: DTypeLike | None = None,
 ) -> QTensor:
     """`clamp(rne(x / scale) + zero_point)`. Infinities saturate, and NaN gives the zero point.
 
@@ -37,7 +38,7 @@ def quantize(
     >>> jaxq.quantize(jnp.array([0.25, 0.75, 200.0]), 0.5, 3, jaxq.quint8).int_repr.tolist()
     [3, 5, 255]
     """
-    return _quantize(*_arguments(x, scale, zero_point, dtype, axis, block_size))
+    return _quantize(*_arguments(x, scale, zero_point, dtype, axis, block_size, scale_dtype))
 
 
 @explained
@@ -49,13 +50,14 @@ def fake_quantize(
     *,
     axis: Axis = None,
     block_size: BlockSize = None,
+    scale_dtype: DTypeLike | None = None,
 ) -> Array:
     """`dequantize(quantize(x, ...))`, in the float type of `x`.
 
     >>> jaxq.fake_quantize(jnp.array([0.3, 0.9]), 0.5).tolist()
     [0.5, 1.0]
     """
-    return _fake_quantize(*_arguments(x, scale, zero_point, dtype, axis, block_size))
+    return _fake_quantize(*_arguments(x, scale, zero_point, dtype, axis, block_size, scale_dtype))
 
 
 @explained
@@ -99,11 +101,14 @@ def requantize(
     return _quantize(q, out)
 
 
-def _arguments(x: Any, scale: Any, zero_point: Any, dtype: Any, axis: Any, block_size: Any) -> tuple[Any, QParams]:
+def _arguments(
+    x: Any, scale: Any, zero_point: Any, dtype: Any, axis: Any, block_size: Any, scale_dtype: Any
+) -> tuple[Any, QParams]:
     x = checks.as_array(x, "x")
-    qparams = as_qparams(scale, zero_point, dtype, as_granularity(axis, block_size))
+    qparams = as_qparams(scale, zero_point, dtype, as_granularity(axis, block_size), scale_dtype=scale_dtype)
     if qparams is None:
-        qparams = choose_qparams(x, qint8 if dtype is None else dtype, axis=axis, block_size=block_size)
+        dtype = qint8 if dtype is None else dtype
+        qparams = choose_qparams(x, dtype, axis=axis, block_size=block_size, scale_dtype=scale_dtype)
     return x, qparams
 
 

@@ -7,7 +7,7 @@ from jaxq.calibrate import ranges
 from jaxq.core.granularity import spread
 from jaxq.core.grid import Grid
 from jaxq.core.rounding import widen
-from jaxq.core.scales import TwoLevelScales
+from jaxq.core.scales import TwoLevelScales, chosen_scale, stored_scale
 from jaxq.ops.scatter import Groups
 
 
@@ -28,9 +28,13 @@ def regridded(grid: Grid, groups: list[Groups], floats: Array, given: list[Array
     step = ranges.scale_around(low, high, zero_point, grid.dtype)
     if is_own:
         step = jnp.where(is_affine, ranges.range_grid(low, high, grid.dtype, False).scale, step)
+    if grid.scale_dtype is not None and grid.multiplier is None:
+        step = stored_scale(chosen_scale(step, grid.scale_dtype), grid.scale_dtype)
     if given:
         (its_step, same_step), (its_zero_point, same_zero_point) = (_shared_value(finest, leaf) for leaf in given)
         fits = same_step & same_zero_point & (is_own | (its_zero_point == zero_point)) & (its_step > 0)
+        if grid.scale_dtype is not None:
+            fits &= stored_scale(its_step, grid.scale_dtype) == its_step
         step = jnp.where(fits, its_step, step)
 
     if grid.multiplier is not None:

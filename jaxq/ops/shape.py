@@ -64,7 +64,7 @@ def reshape(q: QTensor, shape: Shape) -> QTensor:
     return q if full == q.shape else _reshape(q, shape=full)
 
 
-def _matching_axes(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
+def matching_axes(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
     """The shortest runs of old and new axes that hold the same values. Axes of length 1 are left out."""
     left, right = ([axis for axis, n in enumerate(shape) if n != 1] for shape in (old, new))
     while left:
@@ -79,7 +79,7 @@ def _matching_axes(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int
 def reshaped_granularity(shape: Shape, counts: Shape, blocks: Blocks, new_shape: Shape) -> Granularity | None:
     """That of a reshaped tensor with `counts` scales, or None if values that share a scale would be scattered."""
     sizes, new_sizes = block_sizes(blocks, len(shape)), {}
-    for olds, news in _matching_axes(shape, new_shape) if 0 not in shape else ():
+    for olds, news in matching_axes(shape, new_shape) if 0 not in shape else ():
         if not (varying := [axis for axis in olds if counts[axis] != 1]):
             continue
         last = varying[-1]
@@ -110,7 +110,7 @@ def _reshape(q: QTensor, *, shape: Shape) -> QTensor:
             "scale would no longer lie together. Requantize it per tensor, or reshape before quantizing."
         )
     new_counts, blocks = granularity.layout(shape)
-    counts, runs = list(grid.counts), list(_matching_axes(q.shape, shape))
+    counts, runs = list(grid.counts), list(matching_axes(q.shape, shape))
     for olds, _ in runs:  # within a run, only the last axis that varies keeps its blocks
         last = max((axis for axis in olds if counts[axis] != 1), default=olds[0])
         grid, counts[olds[0] : last] = grid.spread(q.shape, tuple(range(olds[0], last))), q.shape[olds[0] : last]

@@ -18,7 +18,7 @@ from jaxq.core.grid import Grid
 from jaxq.core.jit import compiled
 from jaxq.core.qtensor import QTensor, assemble, codes_of, grad_carrier_of, grid_of, packing_of, stored_codes
 from jaxq.core.real import real
-from jaxq.core.scales import nonzero_scale
+from jaxq.core.scales import least_scale, nonzero_scale
 from jaxq.core.sizes import at_most, is_symbolic
 from jaxq.core.ste import from_real
 from jaxq.core.warn import warn
@@ -91,7 +91,7 @@ def _warned(result: QTensor, lost: Array) -> QTensor:
 
 def _lost(floats: Array, codes: Array, grid: Grid, is_new: bool) -> Array:
     """Where nothing is left of a value: on a grid made from zeros, or on a new one with no codes of its sign."""
-    on_blank_grid = (abs(grid.wide_scale) <= checks.MIN_SCALE) & (abs(floats) > 2.0**-40)
+    on_blank_grid = (abs(grid.wide_scale) <= least_scale(grid.scale_dtype)) & (abs(floats) > 2.0**-40)
     clipped_to_zero = (codes == grid.zero_point.astype(codes.dtype)) & (abs(floats) > abs(grid.step))
     return (on_blank_grid | (clipped_to_zero & is_new)) & jnp.isfinite(floats)
 
@@ -169,8 +169,8 @@ def _write(q: QTensor, values: Any, points: Points, points_first: Callable[[Arra
         groups = [Groups.of(points, leaf, grid.blocks, shape) for leaf in grid.leaves]
         grid = regridded(grid, groups, floats, lax.stop_gradient(given[1:]))
         leaves = (group.entries.read(leaf) for group, leaf in zip(groups, grid.leaves))
-        at_points = Grid.from_leaves(leaves, grid.dtype, grid.blocks, grid.multiplier_bits)
-        new = from_real(floats, at_points._replace(scale=nonzero_scale(at_points.scale)))
+        at_points = Grid.from_leaves(leaves, grid.dtype, grid.blocks, grid.multiplier_bits, grid.scale_dtype)
+        new = from_real(floats, at_points._replace(scale=nonzero_scale(at_points.wide_scale)))
         codes, new_carrier, full = codes_of(new), grad_carrier_of(new), at_points.spread(floats.shape)
         if given:  # float32 does not hold every 32-bit code
             codes = jnp.where((full.step == given[1]) & (full.zero_point == given[2]), given[0], codes)

@@ -1,11 +1,11 @@
 """The blocked solver against the paper's algorithm, one row at a time in float64."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
-import jaxq
-from jaxq.calibrate.gptq import gptq
+from jaxq.calibrate.gptq import corrected, gptq, refine
 
 RNG = np.random.default_rng(0)
 WEIGHTS = RNG.normal(size=(150, 8)).astype(np.float32)  # a full block and a short one
@@ -13,8 +13,12 @@ SCALE = np.broadcast_to(abs(WEIGHTS).max(0) / 7, WEIGHTS.shape)
 INPUTS = (RNG.normal(size=(400, 150)) @ RNG.normal(size=(150, 150))).astype(np.float32)
 
 
+def nearest(row, step):
+    return jnp.clip(jnp.rint(row / step), -8, 7) * step
+
+
 def solve(hessian):
-    return jax.jit(gptq, static_argnums=4)(WEIGHTS, SCALE, 0 * SCALE, hessian, jaxq.qint4)
+    return jax.jit(gptq, static_argnums=2)(WEIGHTS, hessian, nearest, (SCALE,))
 
 
 def test_matches_the_paper():
@@ -30,10 +34,28 @@ def test_matches_the_paper():
 
 def test_a_singular_hessian_still_helps():
     inputs = INPUTS[:5] * (np.arange(150) % 3 > 0)
-    nearest, found = np.rint(WEIGHTS / SCALE) * SCALE, solve(np.float32(inputs.T @ inputs))
-    assert np.linalg.norm(inputs @ (found - WEIGHTS)) < 0.3 * np.linalg.norm(inputs @ (nearest - WEIGHTS))
+    plain, found = np.rint(WEIGHTS / SCALE) * SCALE, solve(np.float32(inputs.T @ inputs))
+    assert np.linalg.norm(inputs @ (found - WEIGHTS)) < 0.3 * np.linalg.norm(inputs @ (plain - WEIGHTS))
 
 
 @pytest.mark.parametrize("fill", [0, np.nan, np.inf])
 def test_no_usable_data_gives_nearest_rounding(fill):
     np.testing.assert_allclose(solve(np.full((150, 150), fill, np.float32)), np.rint(WEIGHTS / SCALE) * SCALE)
+
+
+def test_refining_is_a_sweep_of_coordinate_descent():
+    hessian = INPUTS.T @ INPUTS
+    damped, start = np.float64(hessian) + 0.01 * np.diag(hessian).mean() * np.eye(150), np.rint(WEIGHTS / SCALE) * SCALE
+    wanted = np.float64(start)
+    for i in range(150):
+        best = wanted[i] + damped[i] @ (WEIGHTS - wanted) / damped[i, i]
+        wanted[i] = np.clip(np.rint(best / SCALE[0]), -8, 7) * SCALE[0]
+    found = jax.jit(refine, static_argnums=3)(WEIGHTS, start, hessian, nearest, (SCALE,))
+    np.testing.assert_allclose(found, wanted, atol=1e-5)
+    assert not np.allclose(found, start)
+
+
+def test_the_correction_undoes_most_of_a_gain_on_the_inputs():
+    inputs = RNG.normal(size=(4000, 150)).astype(np.float32)
+    found = corrected(WEIGHTS, inputs.T @ inputs, inputs.T @ (0.2 * inputs @ WEIGHTS))
+    assert np.linalg.norm(found - 1.2 * WEIGHTS) < 0.12 * np.linalg.norm(0.2 * WEIGHTS)

@@ -161,6 +161,12 @@ def weights(layout, depth, outputs, dtype, block):
     return tensor(1, shape, dtype, axis=1 - axis, block_size=block and {axis: block}, packed=True)
 
 
+def with_bfloat16_scales(outputs, depth):
+    x, _ = floats(1, (outputs, depth))
+    q = jaxq.quantize(x, dtype=qint4, axis=0, block_size={1: 32}, scale_dtype=bf16)
+    return jaxq.pack(q), np.asarray(q.int_repr) * np.repeat(np.float64(q.scale), 32, 1)
+
+
 def integer_product_cases():
     a, w = tensor(0, (67, 301), quint8), weights("kn", 301, 131, qint8, None)
     yield "matmul, requantized", onto_a_grid(jaxq.matmul, np.matmul, a, tensor(1, (301, 131)))
@@ -184,6 +190,18 @@ def integer_product_cases():
     )
     dimensions = ((0,), (0,)), ((), ())
     yield "dot_general", case(lambda a, b: jaxq.dot_general(a, b, dimensions), lambda a, b: a.T @ b, w, w)
+    sizes, experts = np.int32([40, 0, 27]), tensor(1, (3, 301, 130), qint4, axis=(0, 2), packed=True)
+    for name, x in ("codes", a), ("floats", floats(0, (67, 301))):
+        by_row = functools.partial(np.einsum, "mk,mkn->mn")
+        ragged = case(
+            jaxq.ragged_dot,
+            lambda x, w, n, dot=by_row: dot(x, np.repeat(w, n, 0)),
+            x,
+            experts,
+            (sizes, sizes),
+            tolerance=1e-5,
+        )
+        yield f"ragged_dot of {name}", ragged
 
 
 def weight_only_cases():
@@ -203,6 +221,10 @@ def weight_only_cases():
             x, w = floats(0, (rows, depth), x_type), weights(layout, depth, 262, dtype, block)
             # With many rows an accelerator rounds the weights to the input's type.
             yield name, product(f"mk,{layout}->mn", x, w, tolerance=float(jnp.finfo(x_type).eps) if rows > 16 else 1e-5)
+    yield (
+        "bfloat16 scales",
+        product("mk,nk->mn", floats(0, (2, 576), bf16), with_bfloat16_scales(262, 576), tolerance=1e-5),
+    )
 
 
 def pallas_cases():
@@ -220,6 +242,8 @@ def pallas_cases():
             f"Pallas, bfloat16[{rows}, k] x {dtype}[{layout}], blocks of {block}",
             product(f"mk,{layout}->mn", x, w, tolerance=1e-5, pallas=True),
         )
+    x, w = floats(0, (3, 512), bf16), with_bfloat16_scales(128, 512)
+    yield "Pallas, qint4[nk] with bfloat16 scales", product("mk,nk->mn", x, w, tolerance=1e-5, pallas=True)
 
 
 def convolution_cases():

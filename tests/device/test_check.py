@@ -11,9 +11,10 @@ from tests.device import cases, check
 from tests.kernels.operands import floats
 
 # Trees, meshes, files and switches: none of them has arithmetic of its own.
-NO_ARITHMETIC = (
-    "batched differentiable from_onnx_bytes live load partition_specs prepare save shard to_onnx_bytes use_pallas"
-)
+NO_ARITHMETIC = """
+    batched differentiable from_onnx_bytes live load partition_specs prepare quantize_language_model save shard
+    to_onnx_bytes use_pallas
+"""
 
 
 def test_every_public_op_has_a_case():

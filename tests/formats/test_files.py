@@ -279,7 +279,7 @@ def test_what_cannot_be_saved_is_refused_by_its_place(path, tree):
         ({1.5: 0}, "the key 1.5"),
         (jax.eval_shape(lambda: q), "in place of an array"),
         (jax.tree.map(lambda _: None, q), "in place of an array"),
-        (jax.tree.map(lambda x: np.asarray(x).astype(np.float16) if x.dtype == np.float32 else x, q), "float32 scale"),
+        (jax.tree.map(lambda x: np.asarray(x).astype(np.float64) if x.dtype == np.float32 else x, q), "float32 scale"),
         (jax.tree.map(np.zeros_like, q), "scale must lie between"),
     ]:
         with pytest.raises((TypeError, ValueError), match=rf"modèle.*tree\['w'\].*{message}"):
@@ -348,8 +348,8 @@ def test_foreign_and_newer_files_are_named(path):
     safetensors.numpy.save_file({"w": np.ones(1)}, path)
     with pytest.raises(ValueError, match=r"jaxq.save did not write it"):
         jaxq.load(path)
-    write(path, "anything", {}, version=2)
-    with pytest.raises(ValueError, match=r"modèle.*format version 2.*reads version 1. Upgrade"):
+    write(path, "anything", {}, version=3)
+    with pytest.raises(ValueError, match=r"modèle.*format version 3.*reads up to 2. Upgrade"):
         jaxq.load(path)
     write(path, "[" * 10**5, {})
     with pytest.raises(ValueError, match="nested too deeply"):

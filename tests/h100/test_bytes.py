@@ -5,6 +5,7 @@ import pytest
 
 from benchmarks import h100, hlo, workloads
 from benchmarks.h100 import DOWN, SQUARE, UP, compile_both
+from benchmarks.h100_compiler import compile_for_h100
 from examples import chat
 from jaxq import qint4, qint8, quint4, quint8
 from tests.kernels.operands import needs_mosaic_gpu
@@ -98,6 +99,13 @@ def test_one_token_of_a_whole_model(model, recipe, most):
     ours, floats = compile_both(workloads.decode_step(model, recipe))
     assert ours.bytes_moved <= most * floats.bytes_moved
     assert ours.scratch_bytes < 100e6
+
+
+@pytest.mark.parametrize("ragged", [False, True])
+@pytest.mark.parametrize("tokens", [1, 128])
+def test_no_float_copy_of_all_the_experts_is_made(tokens, ragged):
+    call = workloads.experts(tokens, ragged).quantized
+    assert compile_for_h100(call.fn, *call.args).scratch_bytes < 128 * 2048 * 768 * 2 / 16
 
 
 @needs_mosaic_gpu

@@ -17,7 +17,8 @@ def test_every_op_at_odd_shapes(group):
         print(name)
         with jaxq.use_pallas(case.pallas):
             program = compile_for_h100(case.fn, *jax.tree.map(np.asarray, case.args))
-        assert program.launches
+        # A ragged dot's loop has as many turns as its data asks for, so its launches cannot be counted.
+        assert " while(" in program.text if name.startswith("ragged_dot") else program.launches
         assert "f64[" not in program.text
         takes_the_kernel = group is pallas_cases and "[nk]" in name and jax.__version_info__ >= (0, 12)
         assert ("mosaic_gpu" in program.text) == takes_the_kernel

@@ -1,11 +1,15 @@
 """What the whole-model tests share."""
 
+import re
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import jaxq
 
 INT4 = jaxq.Spec(jaxq.qint4, method="minmax")
+FULL = jaxq.Recipe(full_integer=True)
 
 
 def normal(seed, *shape, scale=1.0):
@@ -22,6 +26,25 @@ def minmax(x, shared=None, qmax=127):
     return rounded(x, abs(x).max(shared, keepdims=True) / np.float32(qmax), -qmax - 1, qmax)
 
 
+def filled(tree):
+    """Random floats for a model's shapes, which is quicker than compiling its initializers."""
+    leaves, treedef = jax.tree_util.tree_flatten_with_path(tree)
+
+    def fill(seed, path, leaf):
+        if not isinstance(leaf, jax.ShapeDtypeStruct):
+            return leaf
+        if not jnp.issubdtype(leaf.dtype, jnp.floating):
+            return jnp.zeros(leaf.shape, leaf.dtype)
+        values = normal(seed, *leaf.shape, scale=0.4)
+        return jnp.asarray(1 + abs(values) if "var" in jax.tree_util.keystr(path) else values, leaf.dtype)
+
+    return treedef.unflatten(fill(seed, *pair) for seed, pair in enumerate(leaves))
+
+
+def graph_ops(plan):
+    return re.findall(r"= (\w+)\(", plan.graph())
+
+
 def calibrated(fn, params, *args, **options):
     plan = jaxq.prepare(fn, params, *args, **options)
     return plan, plan.calibrate(params, [args])
@@ -36,4 +59,4 @@ def shipped(plan, params, qstate, *args, **kwargs):
 
 def decibels(exact, found):
     exact, found = np.float64(exact), np.float64(found)
-    return 10 * np.log10((exact**2).sum() / ((exact - found) ** 2).sum())
+    return 10 * np.log10((exact**2).sum() / max(((exact - found) ** 2).sum(), 1e-300))

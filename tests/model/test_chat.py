@@ -12,6 +12,7 @@ import jaxq
 from benchmarks import workloads
 from examples import chat
 from tests.kernels.operands import assert_sums_close, floats, needs_mosaic_gpu, runs_a_kernel
+from tests.model.helpers import decibels, filled
 
 TINY = workloads.Llama(chat.Config(2, 2, 16, 100), width=64, hidden=96, vocabulary=50, tied=True)
 
@@ -60,9 +61,23 @@ def test_a_prompt_and_then_a_token_equal_numpy_on_the_whole_text():
 
 
 @pytest.mark.slow
+def test_an_int8_cache_and_the_best_recipe_which_is_kept(tmp_path, monkeypatch, capsys):
+    params, windows = filled(workloads.llama_params(TINY, "float32")), np.random.default_rng(0).integers(0, 50, (4, 64))
+    params = jax.tree.map(lambda x: x / 3, params)
+    monkeypatch.setattr(chat, "llama", functools.partial(chat.llama, config=TINY.config))
+    results = []
+    for _ in range(2):
+        forward, model = chat.quantize_well(params, chat.INT4, windows, tmp_path)
+        results.append(forward(model, windows[0], np.int32(0), chat.empty_cache(64, jaxq.qint8, TINY.config))[0])
+    assert capsys.readouterr().out.count("Quantizing on") == 1
+    np.testing.assert_array_equal(*results)
+    assert decibels(numpy_llama(params, windows[0], TINY.config), results[0]) > 20
+
+
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:::huggingface_hub")
 def test_the_quantized_model_answers(monkeypatch, capsys):
-    monkeypatch.setattr("sys.argv", ["chat.py", "What is the capital of France?", "--tokens", "12"])
+    monkeypatch.setattr("sys.argv", ["chat.py", "What is the capital of France?", "--tokens", "12", "--windows", "0"])
     chat.main()
     printed = capsys.readouterr().out
     assert "Paris" in printed

@@ -12,7 +12,7 @@ import pytest
 from jax import lax
 
 import jaxq
-from tests.model.helpers import calibrated, decibels, normal, shipped
+from tests.model.helpers import calibrated, decibels, filled, normal, shipped
 
 # The NNX model drops its batch statistics, which these tests do not need.
 pytestmark = pytest.mark.filterwarnings(r"ignore:fn changes state.* values. norm/mean/value, norm/var/value\.")
@@ -20,21 +20,6 @@ pytestmark = pytest.mark.filterwarnings(r"ignore:fn changes state.* values. norm
 WORDS, WIDTH, LAYERS = 11, 8, 2
 IDS = np.random.default_rng(0).integers(0, WORDS, (3, 5), np.int32)
 KEY = jax.random.key(0)
-
-
-def filled(tree):
-    """Random floats for a model's shapes, which is quicker than compiling its initializers."""
-    leaves, treedef = jax.tree_util.tree_flatten_with_path(tree)
-
-    def fill(seed, path, leaf):
-        if not isinstance(leaf, jax.ShapeDtypeStruct):
-            return leaf
-        if not jnp.issubdtype(leaf.dtype, jnp.floating):
-            return jnp.zeros(leaf.shape, leaf.dtype)
-        values = normal(seed, *leaf.shape, scale=0.4)
-        return jnp.asarray(1 + abs(values) if "var" in jax.tree_util.keystr(path) else values, leaf.dtype)
-
-    return treedef.unflatten(fill(seed, *pair) for seed, pair in enumerate(leaves))
 
 
 def plain(dtype):

@@ -9,13 +9,9 @@ import pytest
 from jax import lax
 
 import jaxq
-from tests.model.helpers import INT4, calibrated, minmax, normal, shipped
+from tests.model.helpers import INT4, calibrated, graph_ops, minmax, normal, shipped
 
 W, X = normal(0, 4, 4), normal(1, 3, 4)
-
-
-def ops(plan):
-    return re.findall(r"= (\w+)\(", plan.graph())
 
 
 def float_arrays(plan, params, *args):
@@ -29,7 +25,7 @@ def test_a_weight_stays_codes_through_shape_ops_and_scans():
         return lax.scan(lambda x, layer: (x @ layer.astype(x.dtype).reshape(2, 4, 4)[1].T, None), x, w[::-1])[0]
 
     plan = jaxq.prepare(fn, normal(0, 3, 8, 4), X)
-    assert "dequantize" not in ops(plan) and "dot_general" not in ops(plan)
+    assert "dequantize" not in graph_ops(plan) and "dot_general" not in graph_ops(plan)
     assert re.search(r"qint8\[4, 4\] per channel on axis 1 = transpose", plan.graph())
 
 
@@ -39,12 +35,12 @@ def test_the_compiled_model_has_no_float_copy_of_a_moved_weight_or_a_table():
 
     params, ids = {"table": normal(0, 50, 40), "w": normal(1, 6, 4, 40)}, np.int32([1, 2, 3])
     plan = jaxq.prepare(fn, params, ids)
-    assert "dequantize" not in ops(plan)
+    assert "dequantize" not in graph_ops(plan)
     assert not float_arrays(plan, params, ids) & {"50,40", "40,50", "24,40", "40,24", "6,4,40"}
 
 
 def test_any_other_reader_gets_a_dequantize_node():
-    assert ops(jaxq.prepare(lambda w, x: (x @ w, jnp.sin(w)), W, X))[-2:] == ["dequantize", "sin"]
+    assert graph_ops(jaxq.prepare(lambda w, x: (x @ w, jnp.sin(w)), W, X))[-2:] == ["dequantize", "sin"]
 
 
 def test_a_site_whose_scales_cannot_reach_it_is_listed_as_float():
@@ -53,7 +49,7 @@ def test_a_site_whose_scales_cannot_reach_it_is_listed_as_float():
 
     w = normal(0, 6, 4)
     plan, qstate = calibrated(fn, w, X, recipe=jaxq.Recipe(INT4, None))
-    assert plan.sites == ("params", "params#2") and ops(plan).count("dequantize") == 1
+    assert plan.sites == ("params", "params#2") and graph_ops(plan).count("dequantize") == 1
     assert "params#3: its weight is dequantized first, as the scales cannot follow its reshape" in repr(plan)
     assert [site for site, _ in plan.report(w, qstate, X).skipped] == ["params#3"]
     np.testing.assert_allclose(shipped(plan, w, qstate, X)[2], fn(minmax(w, 1, 7), X)[2], atol=1e-5)
@@ -80,12 +76,14 @@ def test_a_float_product_has_its_reason():
         (lambda x: lax.reduce_window(x, -jnp.inf, lax.max, (1, 2), (1, 2), "VALID"), ["max_pool"]),
         (lambda x: lax.reduce_window(x, 0.0, lax.add, (1, 2), (1, 2), "VALID") / 2, ["avg_pool"]),
         (lambda x: jnp.maximum(x, 0.1), ["max"]),
+        (lambda x: jnp.maximum(x, 1e-6), ["max"]),
+        (lambda x: jnp.minimum(jax.nn.relu(x), 1e4), ["relu", "min"]),
         (lambda x: jnp.minimum(jax.nn.relu(x), 50), ["relu", "min"]),
         (lambda x: ((gate := jax.nn.sigmoid(x)) * x, gate), ["sigmoid", "mul"]),
     ],
 )
 def test_layers_are_recognised_by_their_values(layer, expected, dtype):
-    assert ops(jaxq.prepare(lambda w, x: layer(x @ w), W.astype(dtype), X.astype(dtype)))[2:] == expected
+    assert graph_ops(jaxq.prepare(lambda w, x: layer(x @ w), W.astype(dtype), X.astype(dtype)))[2:] == expected
 
 
 def test_a_bias_and_a_batch_norm_are_recognised():
@@ -94,7 +92,7 @@ def test_a_bias_and_a_batch_norm_are_recognised():
         return ((x - p["mean"]) * lax.rsqrt(p["var"] + 1e-5) + p["bias"]) @ p["a"] + x[0]
 
     params = {"a": W, "b": W.T, "bias": X[0], "mean": X[1], "var": abs(X[2])}
-    named = [op for op in ops(jaxq.prepare(fn, params, X)) if op in ("bias", "relu", "scale_shift", "add", "mul")]
+    named = [op for op in graph_ops(jaxq.prepare(fn, params, X)) if op in ("bias", "relu", "scale_shift", "add", "mul")]
     assert named == ["bias", "relu", "scale_shift", "add"]
 
 

@@ -77,7 +77,7 @@ def conv(w, x):
     ids=["transposed affine blocks", "shared and sliced", "scan", "grouped conv"],
 )
 def test_gptq_beats_nearest_rounding_and_lands_on_the_grid(fn, shape, spec, monkeypatch):
-    monkeypatch.setattr(gptq, "_HESSIAN_BYTES_PER_PASS", 1)
+    monkeypatch.setattr(gptq, "_HESSIAN_BYTES_AT_ONCE", 1)
     w, x = normal(0, *shape), normal(1, 8, 10, 3) @ normal(2, 3, 16)  # of rank 3, so the Hessian is singular
     plan, qstate = calibrated(fn, w, x, recipe=jaxq.Recipe(spec, None))
     moved = plan.gptq(w, qstate, ((half,) for half in np.split(x, 2)))

@@ -3,15 +3,22 @@
 import collections
 import dataclasses
 import math
+import operator
 from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
+import numpy as np
+
+from jaxq.core.granularity import Shape
 from jaxq.core.sizes import is_symbolic
 from jaxq.model.graph import Graph, Node, Value
-from jaxq.model.moves import View, stored_layout
+from jaxq.model.moves import View
 from jaxq.model.origins import Computed, Origin
+from jaxq.model.passes.single_layers import Apart, as_multiplied, choice, layer_globs
+from jaxq.model.passes.uses import Uses
 from jaxq.model.reasons import InFloat, Reason
-from jaxq.model.recipe import Recipe, rule_for
-from jaxq.model.sites import Site, Weight, roles
+from jaxq.model.recipe import Recipe, matches, rule_for
+from jaxq.model.sites import Site, roles, row_name
 
 
 @dataclasses.dataclass
@@ -19,16 +26,20 @@ class Assignment:
     sites: list[Site] = dataclasses.field(default_factory=list)
     in_float: list[InFloat] = dataclasses.field(default_factory=list)
     candidates: list[tuple[str, str]] = dataclasses.field(default_factory=list)  # name and path of what rules match
+    layer_rules: dict[str, tuple[str, Recipe | None]] = dataclasses.field(default_factory=dict)  # by the layer's name
+    matched: set[str] = dataclasses.field(default_factory=set)  # the globs that name a layer which there is
+    apart: dict[str, Apart] = dataclasses.field(default_factory=dict)  # by the path that each is stored under
 
 
 def assign_quantizers(
-    graph: Graph, origins: Mapping[Value, Origin], recipe: Recipe, state: Collection[str], known: Mapping[str, bool]
+    graph: Graph, origins: dict[Value, Origin], recipe: Recipe, state: Collection[str], known: Mapping[str, bool]
 ) -> Assignment:
     """Put a "quantizer" node, which in float does nothing, on the activation of each site.
 
     `state` has the paths that are never weights. `known` says which paths the example given to `prepare` quantized.
     """
-    assigner = _Assigner(origins, recipe, state, known)
+    globs = layer_globs(recipe, graph, origins)
+    assigner = _Assigner(origins, recipe, state, known, globs, Uses(graph, []) if globs else None)
     assigner.visit(graph, (), None)
     found = assigner.found
     multiplied = {path for _, path in found.candidates}
@@ -38,10 +49,12 @@ def assign_quantizers(
 
 @dataclasses.dataclass
 class _Assigner:
-    origins: Mapping[Value, Origin]
+    origins: dict[Value, Origin]
     recipe: Recipe
     state: Collection[str]
     known: Mapping[str, bool]
+    layer_globs: Mapping[str, tuple[str, Shape]]
+    graph: Uses | None
     found: Assignment = dataclasses.field(default_factory=Assignment)
     other_uses: dict[str, InFloat] = dataclasses.field(default_factory=dict)  # of parameters, by path
     uses: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
@@ -50,11 +63,10 @@ class _Assigner:
         """`counters` are those of the scans around `region`. `opaque` names the opaque op that it is in, if any."""
         nodes = []
         for node in region.nodes:
-            if node.op == "product" and (site := self.site(node, counters, opaque)):
-                nodes.append(Node("quantizer", [node.inputs[1 - site.side]], [site.input], {"site": site}))
-                node.inputs, node.attributes = list(site.operands(node.inputs[site.side], site.input)), {"site": site}
-                self.found.sites.append(site)
-            elif node.op == "lookup" and isinstance(table := self.origins.get(node.inputs[0]), View):
+            if node.op == "product":
+                nodes += self.product(node, counters, opaque)
+                continue
+            if node.op == "lookup" and isinstance(table := self.origins.get(node.inputs[0]), View):
                 self.note(table.path, Reason.LOOKED_UP)
             for i, inner in enumerate(node.regions):
                 around = "the condition of a while loop" if (node.op, i) == ("while", 0) else opaque
@@ -79,7 +91,8 @@ class _Assigner:
         size = 0 if is_symbolic(*shape) else math.prod(shape)
         return is_view, origin is not None, is_kernel, known, not batch_of_one, size, side
 
-    def site(self, product: Node, counters: tuple[Value, ...], opaque: str | None) -> Site | None:
+    def product(self, product: Node, counters: tuple[Value, ...], opaque: str | None) -> list[Node]:
+        """The nodes that take its place."""
         side, candidates = max(0, 1, key=lambda side: self.likeness_to_weight(product, side)), self.found.candidates
         if (origin := self.origins.get(product.inputs[side])) is None:
             shapes = " and ".join(str(list(value.shape)) for value in product.inputs[:2])
@@ -91,9 +104,60 @@ class _Assigner:
         if isinstance(activation := self.origins.get(product.inputs[1 - side]), View):
             self.note(activation.path, Reason.OTHER_OPERAND, path)
         name = self.named(path if isinstance(origin, View) else f"{path} (computed)")
-        candidates.append((name, path))
+        use = _Use(product, side, name, origin, counters)
+        if isinstance(origin, View) and opaque is None and (rules := self.rules_for_layers(use, origin)):
+            return self.by_layer(use, origin, rules)
+        return self.site(use, rule_for(self.recipe, name, path), opaque)
 
-        glob, recipe = rule_for(self.recipe, name, path)
+    def rules_for_layers(self, use: "_Use", view: View) -> dict[Shape, tuple[str, Recipe | None]]:
+        stack, is_shadowed = [scan.before[0] for scan in view.scans], False
+        found: dict[Shape, tuple[str, Recipe | None]] = {}
+        for glob, recipe in () if view.has_traced_index else self.recipe.rules:
+            pattern, layer = self.layer_globs.get(glob, (glob, ()))
+            if not matches(pattern, use.name, view.path):
+                continue
+            is_shadowed |= not layer
+            if layer and len(layer) == len(stack) and all(map(operator.lt, layer, stack)):
+                self.found.matched.add(glob)
+                found |= {} if is_shadowed or layer in found else {layer: (glob, recipe)}
+        if found and self.recipe.full_integer:
+            raise ValueError(
+                f"A rule names one layer of {use.name!r}, but a full-integer scan runs the same ops in every layer. "
+                "Let the rule name the whole stack, or run that layer outside the scan."
+            )
+        return dict(sorted(found.items()))
+
+    def by_layer(self, use: "_Use", view: View, rules: dict[Shape, tuple[str, Recipe | None]]) -> list[Node]:
+        """A layer whose rule differs only in activations shares the stack's codes. Any other is stored apart."""
+        product, stack = use.product, tuple(scan.before[0] for scan in view.scans)
+        rule, branches = rule_for(self.recipe, use.name, view.path), {}
+        for layer, own in {(): rule, **rules}.items():
+            copy = dataclasses.replace(product, inputs=list(product.inputs), outputs=[Value(product.outputs[0].aval)])
+            single, nodes = use._replace(product=copy, name=row_name(use.name, layer)), []
+            skipped = frozenset(np.ndindex(stack)) - {layer} if layer else frozenset(rules)
+            if len({each and (each.weights, each.smooth) for _, each in (rule, own)}) > 1:
+                single, nodes, skipped = *self.stored_apart(single, view, layer), frozenset()
+            self.found.layer_rules |= {single.name: own} if layer else {}
+            branches[layer] = Graph([], nodes + self.site(single, own, None, skipped), copy.outputs)
+        return choice(product, tuple(use.counters[scan.detail] for scan in view.scans), stack, branches)
+
+    def stored_apart(self, use: "_Use", view: View, layer: Shape) -> tuple["_Use", list[Node]]:
+        assert self.graph is not None
+        operand, apart = use.product.inputs[use.side], self.found.apart
+        path = next((path for path, each in apart.items() if each[:2] == (view, layer)), use.name)
+        (stack,) = (value for value in self.graph.graph.inputs if self.origins.get(value) == View(view.path))
+        stored = apart.setdefault(path, Apart(view, layer, Value(operand.aval.update(dtype=stack.dtype)))).value
+        cast = as_multiplied(stored, operand, self.graph)
+        self.origins |= dict.fromkeys([stored, *(node.outputs[0] for node in cast.nodes)], View(path))
+        use.product.inputs[use.side] = cast.outputs[0]
+        return use._replace(origin=View(path)), cast.nodes
+
+    def site(
+        self, use: "_Use", rule: tuple[str, Recipe | None], opaque: str | None, skipped: frozenset[Shape] = frozenset()
+    ) -> list[Node]:
+        (product, side, name, origin, counters), (glob, recipe) = use, rule
+        path = origin.paths[0] if isinstance(origin, Computed) else origin.path
+        self.found.candidates.append((name, path))
         if recipe is None:
             return self.leave(product, name, Reason.RULE, glob)
         if path in self.state:
@@ -104,23 +168,38 @@ class _Assigner:
             return self.leave(product, name, Reason.INSIDE_OPAQUE, opaque)
         if reason := _unsupported(product, side):
             return self.leave(product, name, reason, product.name)
-        weight = roles(product, side)
-        if (layout := stored_layout(origin, weight.shape, weight.of_weight(recipe.weights))) is None:
+        if (stored := roles(product, side).stored(origin, recipe.weights)) is None:
             return self.leave(product, name, Reason.SCATTERED)
         if not self.known.get(path, True):
             return self.leave(product, name, Reason.NOT_PREPARED)
-        stored, layer = Weight(recipe.weights, *layout, weight.fan_in), tuple(counters[s.detail] for s in origin.scans)
-        return Site(
-            name, product, side, origin, stored, recipe.activations, Value(product.inputs[1 - side].aval), layer
-        )
+        layer = tuple(counters[scan.detail] for scan in origin.scans)
+        x, smooth = product.inputs[1 - side], recipe.smooth
+        site = Site(name, product, side, origin, stored, recipe.activations, Value(x.aval), layer, smooth, skipped)
+        product.inputs[1 - side], product.attributes = site.input, {"site": site}
+        self.found.sites.append(site)
+        return [Node("quantizer", [x], [site.input], {"site": site}), product]
 
-    def leave(self, product: Node, name: str, reason: Reason, *details: str) -> Site | None:
+    def leave(self, product: Node, name: str, reason: Reason, *details: str) -> list[Node]:
         self.found.in_float.append(InFloat(name, reason, details))
         product.attributes = {"in_float": self.found.in_float[-1]}
-        return None
+        return [product]
+
+
+class _Use(NamedTuple):
+    """A product that has a parameter on one `side`."""
+
+    product: Node
+    side: int
+    name: str
+    origin: Origin
+    counters: tuple[Value, ...]
 
 
 def _unsupported(product: Node, side: int) -> Reason | None:
+    if "experts" in product.params:
+        return None
+    if product.name == "ragged_dot_general":
+        return Reason.UNUSUAL_RAGGED_DOT
     if product.name not in ("dot_general", "conv_general_dilated"):
         return Reason.NO_INTEGER_FORM
     if not all(value.is_float for value in (*product.inputs, *product.outputs)):

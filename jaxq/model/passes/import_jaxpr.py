@@ -17,14 +17,14 @@ PRODUCTS = ("dot_general", "conv_general_dilated", "ragged_dot_general", "scaled
 def import_jaxpr(closed: Any) -> Graph:
     inputs = [Value(var.aval) for var in opened(closed).invars]
     nodes: list[Node] = []
-    return Graph(inputs, nodes, _inline(closed, inputs, nodes))
+    return Graph(inputs, nodes, inline(closed, inputs, nodes))
 
 
 def opened(jaxpr: Any) -> Any:
     return getattr(jaxpr, "jaxpr", jaxpr)
 
 
-def _inline(closed: Any, inputs: Sequence[Value], nodes: list[Node]) -> list[Value]:
+def inline(closed: Any, inputs: Sequence[Value], nodes: list[Node]) -> list[Value]:
     """Append the jaxpr's equations to `nodes`, and return its outputs."""
     jaxpr, call = opened(closed), object()
     constants = dict(zip(jaxpr.constvars, getattr(closed, "consts", ())))
@@ -38,14 +38,16 @@ def _inline(closed: Any, inputs: Sequence[Value], nodes: list[Node]) -> list[Val
         operands = read(eqn.invars)
         if eqn.primitive is primitives.jit_p:
             operands = _placed(operands, eqn.params["in_shardings"], eqn.invars, nodes)
-            results = _inline(eqn.params["jaxpr"], operands, nodes)
+            first, results = len(nodes), inline(eqn.params["jaxpr"], operands, nodes)
+            for node in nodes[first:]:
+                node.sources += (eqn.source_info,)
             results = _placed(results, eqn.params["out_shardings"], eqn.outvars, nodes)
         elif eqn.primitive is primitives.closed_call_p:
-            results = _inline(eqn.params["call_jaxpr"], operands, nodes)
+            results = inline(eqn.params["call_jaxpr"], operands, nodes)
         else:
             nodes.append(_node(eqn, operands))
             results = nodes[-1].outputs
-            nodes[-1].call = call
+            nodes[-1].call, nodes[-1].sources = call, (eqn.source_info,)
         values.update(zip(eqn.outvars, results, strict=True))
     return read(jaxpr.outvars)
 
@@ -57,7 +59,7 @@ def _placed(values: list[Value], shardings: Sequence[Any], variables: Sequence[A
         if not isinstance(sharding, NamedSharding) or (sharding.mesh.explicit_axes and value.aval == wanted):
             return value
         constrain = jax.sharding.reshard if sharding.mesh.explicit_axes else lax.with_sharding_constraint
-        return _inline(jax.make_jaxpr(lambda x: constrain(x, sharding))(value.aval), [value], nodes)[0]
+        return inline(jax.make_jaxpr(lambda x: constrain(x, sharding))(value.aval), [value], nodes)[0]
 
     return [place(value, sharding, var.aval) for value, sharding, var in zip(values, shardings, variables)]
 
@@ -91,5 +93,5 @@ def _node(eqn: JaxprEqn, operands: list[Value]) -> Node:
 def _region(closed: Any, taken: Sequence[int], operands: list[Value], passed: dict[int, Passing]) -> Graph:
     inputs = {i: Value(var.aval) for i, var in zip(taken, opened(closed).invars) if i in passed}
     nodes: list[Node] = []
-    outputs = _inline(closed, [inputs.get(i, operands[i]) for i in taken], nodes)
+    outputs = inline(closed, [inputs.get(i, operands[i]) for i in taken], nodes)
     return Graph(list(inputs.values()), nodes, outputs, [Binding(list(passed).index(i), passed[i]) for i in inputs])

@@ -11,8 +11,8 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from jaxq.core.granularity import Shape
-from jaxq.model.graph import Node, Value
-from jaxq.model.passes.probe import erf, evaluate, sigmoid
+from jaxq.model.graph import Graph, Node, Value
+from jaxq.model.passes.probe import erf, evaluate, is_literal, sigmoid
 
 Matches: TypeAlias = Iterator[tuple[int, str]]
 
@@ -22,12 +22,14 @@ class Surroundings(NamedTuple):
     products: set[Value]  # the results of dots and convolutions
 
 
-_ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "relu": lambda x: x.clip(0),
     "relu6": lambda x: x.clip(0, 6),
     "hardtanh": lambda x: x.clip(-1, 1),
-    "leaky_relu": lambda x: np.maximum(x, 0.01 * x),
     "elu": lambda x: np.where(x > 0, x, np.expm1(x.clip(max=0))),
+    "selu": lambda x: 1.050700987355 * np.where(x > 0, x, 1.673263242354 * np.expm1(x.clip(max=0))),
+    "softplus": lambda x: np.logaddexp(x, 0),
+    "mish": lambda x: x * np.tanh(np.logaddexp(x, 0)),
     "sigmoid": sigmoid,
     "tanh": np.tanh,
     "silu": lambda x: x * sigmoid(x),
@@ -43,7 +45,7 @@ def _samples(shape: Shape) -> tuple[np.ndarray, list[tuple[str, np.ndarray]]]:
     """Inputs of every size with a leading axis of samples, and what each known function makes of them."""
     sizes = np.geomspace(0.01, 200, 48).reshape(-1, *(1,) * len(shape))
     x = sizes * np.random.default_rng(0).normal(size=(len(sizes), *shape))
-    known = [(name, fn(x)) for name, fn in _ACTIVATIONS.items()]
+    known = [(name, fn(x)) for name, fn in ACTIVATIONS.items()]
     for axis in (axis for axis, n in enumerate(shape, 1) if n > 1):
         powers = np.exp(x - x.max(axis, keepdims=True))
         known.append(("softmax", powers / powers.sum(axis, keepdims=True)))
@@ -58,12 +60,22 @@ def function_of_one_value(run: list[Node], around: Surroundings) -> Matches:
     x, known = _samples(tuple(n if n in (0, 1) else 2 for n in source.shape))
     for length, y in enumerate(evaluate(run, {source: x}), 1):
         # Constants were rounded to the model's float type.
-        tolerance = 1e-5 if source.dtype.itemsize >= 4 else 1e-2
-        errors = [
-            (np.max(abs(y - wanted) / (1 + abs(x)), initial=0), name) for name, wanted in known if y.shape == x.shape
-        ]
-        if errors and x.size and min(errors)[0] < tolerance:
-            yield length, min(errors)[1]
+        tolerance = 1e-5 if source.dtype.itemsize >= 4 else 4e-3
+        if not all(map(_shows_in_samples, Graph([], run[length - 1 : length], []).walk())):
+            return
+        if y.shape != x.shape or not x.size:
+            continue
+        slope = y.flat[x.argmin()] / x.min()
+        leaky = [("leaky_relu", np.maximum(x, slope * x))] if 1e-3 < slope < 0.9 else []
+        error, name = min((np.max(abs(y - wanted) / (1 + abs(x))), name) for name, wanted in known + leaky)
+        if error < tolerance:
+            yield length, name
+
+
+def _shows_in_samples(node: Node) -> bool:
+    """A tiny or a huge constant does not, and `maximum(x, 1e-6)` would pass for a relu."""
+    sizes = (abs(float(value.constant)) for value in node.inputs if is_literal(value))
+    return all(size in (0, math.inf) or 1e-3 < size < 10 for size in sizes)
 
 
 def pool(run: list[Node], around: Surroundings) -> Matches:

@@ -16,16 +16,21 @@ def sigmoid(x: np.ndarray) -> np.ndarray:
     return (1 + np.tanh(x / 2)) / 2
 
 
-_ELEMENTWISE: dict[str, Callable[..., Any]] = {
+ELEMENTWISE: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in ("abs", "exp", "expm1", "log", "log1p", "sqrt", "square", "tanh")},
     **dict(add=np.add, sub=np.subtract, mul=np.multiply, div=np.divide, neg=np.negative, pow=np.power),  # noqa: C408
     **dict(lt=np.less, le=np.less_equal, gt=np.greater, ge=np.greater_equal, max=np.maximum, min=np.minimum),  # noqa: C408
+    "ne": np.not_equal,
     "clamp": lambda low, x, high: np.clip(x, low, high),
     "erf": erf,
     "erfc": lambda x: 1 - erf(x),
     "logistic": sigmoid,
     "select_n": lambda which, *cases: np.choose(which.astype(int), cases),
 }
+
+
+def is_literal(value: Value) -> bool:
+    return value.constant is not None and not value.shape and not isinstance(value.constant, jax.Array)
 
 
 def evaluate(nodes: list[Node], samples: dict[Value, np.ndarray]) -> Iterator[np.ndarray]:
@@ -35,7 +40,7 @@ def evaluate(nodes: list[Node], samples: dict[Value, np.ndarray]) -> Iterator[np
     """
     for node in nodes:
         for value in node.inputs:
-            if value.constant is not None and not value.shape and not isinstance(value.constant, jax.Array):
+            if is_literal(value):
                 samples[value] = np.asarray(value.constant, float).reshape(1)
         if len(node.outputs) != 1 or not all(value in samples for value in node.inputs):
             return
@@ -47,10 +52,21 @@ def evaluate(nodes: list[Node], samples: dict[Value, np.ndarray]) -> Iterator[np
         yield result
 
 
+def slope_below_zero(layer: Node) -> float:
+    """That of a recognised leaky relu."""
+    (x,) = layer.inputs
+    *_, y = evaluate(layer.regions[0].nodes, {x: np.full((1,) * (1 + len(x.shape)), -1.0)})
+    return -y.item()
+
+
+def summed_axes(softmax: Node) -> tuple[int, ...]:
+    return next(tuple(map(int, node.params["axes"])) for node in softmax.regions[0].walk() if node.name == "reduce_sum")
+
+
 def _result(node: Node, inputs: list[np.ndarray]) -> np.ndarray | None:
     name, params, rank = node.name, node.params, len(getattr(node.outputs[0].aval, "shape", ()))
-    if name in _ELEMENTWISE:
-        return _ELEMENTWISE[name](*(x.reshape(x.shape + (1,) * (1 + rank - x.ndim)) for x in inputs)).astype(float)
+    if name in ELEMENTWISE:
+        return ELEMENTWISE[name](*(x.reshape(x.shape + (1,) * (1 + rank - x.ndim)) for x in inputs)).astype(float)
     if name == "integer_pow":
         return inputs[0] ** params["y"]
     if name in ("reduce_max", "reduce_sum"):

@@ -1,0 +1,59 @@
+"""SmolLM2-135M-Instruct with int4 weights: its perplexity in ONNX Runtime, beside that of `plan.infer`.
+
+python -m benchmarks.onnx_language_model
+"""
+
+import argparse
+import collections
+import tempfile
+import time
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import onnx
+import onnxruntime
+
+import jaxq
+from benchmarks.language_model import logits, perplexity
+from examples import chat, distilgpt2
+
+TOKENS = 4096
+SETTINGS = {"default settings": {}, "float32 products": {"session.qdq_matmulnbits_accuracy_level": "1"}}
+
+
+def in_onnx_runtime(path: Path, settings: dict[str, str], windows: np.ndarray) -> tuple[float, int]:
+    """The perplexity, and how many products read their weights as codes."""
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = str(path.with_name("optimized.onnx"))
+    for key, setting in settings.items():
+        options.add_session_config_entry(key, setting)
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    ops = collections.Counter(node.op_type for node in onnx.load(options.optimized_model_filepath).graph.node)
+    return perplexity(lambda tokens: session.run(None, {"tokens": tokens})[0], windows), ops["MatMulNBits"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--texts", type=Path, default=distilgpt2.DEBIAN_FOLDER, help="the folder that holds GPL-3")
+    windows = distilgpt2.load_windows(parser.parse_args().texts, "GPL-3", model=chat.MODEL)
+    windows, params = windows[: TOKENS // distilgpt2.WINDOW, 0], chat.load_params(jnp.float32)
+    plan = jaxq.prepare(logits, params, windows[0], recipe=chat.INT4)
+    qmodel = plan.convert(params, plan.calibrate(params))
+    ours = perplexity(lambda tokens: plan.infer(qmodel, tokens), windows)
+    print(f"JAX {jax.__version__}, ONNX Runtime {onnxruntime.__version__}, {windows.size} tokens")
+    print(f"plan.infer: perplexity {ours:.4f}")
+
+    with tempfile.TemporaryDirectory() as folder:
+        path, start = Path(folder, "smollm2.onnx"), time.perf_counter()
+        jaxq.onnx.save(path, plan, qmodel, windows[0])
+        print(f"Saved {path.stat().st_size:,} bytes in {time.perf_counter() - start:.0f} s")
+        for name, settings in SETTINGS.items():
+            theirs, fused = in_onnx_runtime(path, settings, windows)
+            print(f"ONNX Runtime, {name}: perplexity {theirs:.4f} ({theirs / ours - 1:+.3%}), {fused} MatMulNBits")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,163 @@
+"""An ONNX graph under construction: its names, initializers, subgraphs, opset and symbolic lengths."""
+
+import ast
+import collections
+import contextlib
+import hashlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedNodesPass
+
+from jaxq.core.granularity import Shape
+from jaxq.core.sizes import is_symbolic
+
+_ARITHMETIC = {ast.Add: "Add", ast.Sub: "Sub", ast.Mult: "Mul", ast.Pow: "Pow"}
+_AXES_BECOME_AN_INPUT = "ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd"  # at opset 18
+
+
+class Unsupported(NotImplementedError):
+    """Its text is the cause and the fix. The translator adds the op and the user's line."""
+
+    op = ""
+
+    def __str__(self) -> str:
+        return self.at("") if self.op else self.args[0]
+
+    def at(self, place: str) -> str:
+        return f"Cannot write {self.op}{place} in ONNX: {self.args[0]}"
+
+
+def ir_shape(shape: Sequence[Any]) -> ir.Shape:
+    return ir.Shape([str(n) if is_symbolic(n) else int(n) for n in shape])
+
+
+def ir_type(dtype: Any) -> ir.DataType:
+    return ir.DataType.from_numpy(np.dtype(dtype))
+
+
+class Builder:
+    """Nodes are written as opset 13 has them. Whoever writes a newer one calls `require`."""
+
+    def __init__(self) -> None:
+        self.graph = self._main = ir.Graph([], [], nodes=[], name="main")  # `graph` is the one being written
+        self.opset = 13
+        self.scope = ""  # starts the names of nodes
+        self._names: dict[str, int] = {}
+        self._written: collections.ChainMap[Any, Sequence[ir.Value]] = collections.ChainMap()
+        self._initializers: dict[Any, ir.Value] = {}
+        self._symbols: dict[str, tuple[ir.Value, int]] = {}  # the input and axis that has each length
+
+    def require(self, opset: int) -> None:
+        self.opset = max(self.opset, opset)
+
+    def unique(self, name: str) -> str:
+        found = name
+        while found in self._names:
+            self._names[name] += 1
+            found = f"{name}_{self._names[name]}"
+        self._names[found] = 1
+        return found
+
+    def input(self, name: str, dtype: Any, shape: Shape) -> ir.Value:
+        value = ir.val(self.unique(name), ir_type(dtype), ir_shape(shape))
+        self.graph.inputs.append(value)
+        for axis, length in enumerate(shape if self.graph is self._main else ()):
+            self._symbols.setdefault(str(length), (value, axis))
+        return value
+
+    def output(self, value: ir.Value, name: str | None = None) -> None:
+        """`name` must have come from `unique`."""
+        producer = value.producer()
+        if producer is None or producer.graph is not self.graph or value.is_graph_output():
+            (value,) = self.node("Identity", [value], [(value.dtype, value.shape)], shared=False)
+        value.name = name or value.name
+        self.graph.outputs.append(value)
+
+    def constant(self, array: Any, name: str = "", shared: bool = True) -> ir.Value:
+        """An initializer. Equal arrays are stored once: under the first name if `shared`, else once for each name.
+
+        A subgraph holds its own, since ONNX Runtime fails to fuse a weight from outside it.
+        """
+        array = np.asarray(array, order="C")
+        digest = hashlib.sha256(array.reshape(-1).view(np.uint8).data).digest()
+        key = self.graph.name, "" if shared else name, array.dtype, array.shape, digest
+        if key not in self._initializers:
+            value = ir.val(self.unique(name or "constant"), ir_type(array.dtype), ir_shape(array.shape))
+            value.const_value = ir.Tensor(array, name=value.name)
+            self.graph.register_initializer(value)
+            self._initializers[key] = value
+        return self._initializers[key]
+
+    def node(
+        self, op: str, inputs: Sequence[Any], types: Sequence[tuple[Any, Any]], shared: bool = True, **attributes: Any
+    ) -> Sequence[ir.Value]:
+        """The results, with ONNX's own `types` and shapes. If `shared`, those of an earlier equal node will do."""
+        key = (op, *map(id, inputs), repr(attributes)) if shared else object()
+        if key not in self._written:
+            name = self.unique(f"{self.scope}/{op}" if self.scope else op)
+            outputs = [ir.val(self.unique(f"{name}:{i}") if i else name, *pair) for i, pair in enumerate(types)]
+            self.graph.append(ir.node(op, inputs, attributes, outputs=outputs, name=name))
+            self._written[key] = outputs
+        return self._written[key]
+
+    def op(self, op: str, inputs: Sequence[Any], dtype: Any, shape: Sequence[Any], **attributes: Any) -> ir.Value:
+        """`node` for one result, with a NumPy type and a JAX shape."""
+        return self.node(op, inputs, [(ir_type(dtype), ir_shape(shape))], **attributes)[0]
+
+    @contextlib.contextmanager
+    def subgraph(self, name: str) -> Iterator[ir.Graph]:
+        outer = self.graph, self._written
+        self.graph, self._written = ir.Graph([], [], nodes=[], name=self.unique(name)), self._written.new_child()
+        try:
+            yield self.graph
+        finally:
+            self.graph, self._written = outer
+
+    def integers(self, lengths: Sequence[Any]) -> ir.Value:
+        """An int64 vector, computed from the inputs' shapes if any of `lengths` is symbolic."""
+        if not is_symbolic(*lengths):
+            return self.constant(np.array(lengths, np.int64))
+        parts = [self._length(ast.parse(str(n).replace("^", "**"), mode="eval").body) for n in lengths]
+        return parts[0] if len(parts) == 1 else self.op("Concat", parts, np.int64, [len(parts)], axis=0)
+
+    def _length(self, term: ast.expr) -> ir.Value:
+        """A symbolic length's text is all that JAX makes public of it."""
+
+        def op(name: str, *inputs: ir.Value) -> ir.Value:
+            return self.op(name, inputs, np.int64, [1])
+
+        match term:
+            case ast.Constant(number):
+                return self.integers([number])
+            case ast.Name(name) if name in self._symbols:
+                value, axis = self._symbols[name]
+                return op(
+                    "Gather", self.op("Shape", [value], np.int64, [len(value.shape or ())]), self.integers([axis])
+                )
+            case ast.UnaryOp(ast.USub(), operand):
+                return op("Neg", self._length(operand))
+            case ast.BinOp(left, operator, right):
+                return op(_ARITHMETIC[type(operator)], self._length(left), self._length(right))
+            case ast.Call(ast.Name("floordiv"), [left, right]):  # Div rounds towards zero
+                a, b = self._length(left), self._length(right)
+                return op("Div", op("Sub", a, op("Mod", a, b)), b)
+            case ast.Call(ast.Name("mod" | "max" | "min" as name), operands):
+                return op(name.capitalize(), *map(self._length, operands))
+        raise Unsupported(f"no argument has an axis of length {ast.unparse(term)}. Give that axis a symbol of its own.")
+
+    def model(self) -> ir.Model:
+        for node in self._main.all_nodes() if self.opset >= 18 else ():
+            if node.op_type in _AXES_BECOME_AN_INPUT:
+                node.resize_inputs(2)
+                node.replace_input_with(1, self.integers(node.attributes.pop("axes").as_ints()))
+        self._main.opset_imports[""] = self.opset
+        version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", self.opset)])
+        model = RemoveUnusedNodesPass()(ir.Model(self._main, ir_version=version, producer_name="jaxq")).model
+        for graph in self._main.subgraphs():  # the pass leaves these
+            for name in [name for name, value in graph.initializers.items() if not value.uses()]:
+                del graph.initializers[name]
+        return model

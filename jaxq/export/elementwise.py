@@ -1,0 +1,154 @@
+"""Elementwise primitives, with XLA's results where ONNX's op would give others."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import onnx_ir as ir
+from jax import Array, lax
+
+from jaxq.core.sizes import is_symbolic
+from jaxq.export.tensor import Tensor, Writer, cast, computed_as, elementwise, scalar, widened
+from jaxq.model.graph import Node
+
+_SAME_NAME = (
+    "abs acos acosh add asin asinh atan atanh ceil cos cosh erf exp floor log max min mul neg pow sign sin sinh"
+)
+_ARITHMETIC = {name: name.capitalize() for name in [*_SAME_NAME.split(), "sqrt", "sub", "tan", "tanh"]}
+_ARITHMETIC |= {"add_any": "Add", "logistic": "Sigmoid"}
+_COMPARISONS = {"eq": "Equal", "ge": "GreaterOrEqual", "gt": "Greater", "le": "LessOrEqual", "lt": "Less"}
+
+
+def _could_become_gemm(x: Tensor) -> bool:
+    """ONNX Runtime makes a Gemm of a quantized MatMul and an Add, then runs it in float or rounds the addend."""
+    product = x.data.producer() if isinstance(x.data, ir.Value) else None
+    if product is None or product.op_type != "MatMul" or (x.ndim > 2 and is_symbolic(*x.shape)):
+        return False
+    return any(node.op_type == "DequantizeLinear" for node in product.predecessors())
+
+
+def _arithmetic(b: Writer, node: Node, *xs: Tensor) -> Tensor:
+    dtype, op = node.outputs[0].dtype, _ARITHMETIC[node.name]
+    op = "Sum" if op == "Add" and any(map(_could_become_gemm, xs)) else op
+    return cast(b, elementwise(b, op, *(widened(b, cast(b, x, dtype)) for x in xs)), dtype)
+
+
+def _compare(b: Writer, node: Node, *xs: Tensor) -> Tensor:
+    return elementwise(b, _COMPARISONS[node.name], *(widened(b, x) for x in xs), dtype=np.dtype(bool))
+
+
+def _logical(b: Writer, node: Node, *xs: Tensor) -> Tensor:
+    if xs[0].dtype == bool:
+        return elementwise(b, node.name.capitalize(), *xs)
+    b.require(18)
+    return elementwise(b, f"Bitwise{node.name.capitalize()}", *xs)
+
+
+def where(b: Writer, condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    return cast(b, elementwise(b, "Where", condition, widened(b, x), widened(b, y)), x.dtype)
+
+
+def _select(b: Writer, node: Node, which: Tensor, *cases: Tensor) -> Tensor:
+    result = cases[0]
+    for i, case in enumerate(cases[1:], 1):
+        result = where(b, which if which.dtype == bool else b.call(lax.ge, which, scalar(i, which.dtype)), case, result)
+    return result
+
+
+def _divide(b: Writer, node: Node, x: Tensor, y: Tensor) -> Tensor:
+    if x.dtype.kind == "f" or (y.is_constant and (y.data > 0).all()):  # both round integers towards zero
+        return cast(b, elementwise(b, "Div", widened(b, x), widened(b, y)), x.dtype)
+    # XLA defines what would trap on a CPU: dividing by zero, and the lowest integer by minus one.
+    all_ones, is_signed = np.array(-1).astype(x.dtype), x.dtype.kind == "i"
+    traps = b.call(lambda y: (y == 0) | (y == all_ones) if is_signed else y == 0, y)
+    safe = where(b, traps, scalar(1, y.dtype), y)
+    quotient = cast(b, elementwise(b, "Div", widened(b, x), widened(b, safe)), x.dtype)
+    return where(b, traps, b.call(lambda x, y: jnp.where(y == 0, all_ones, -x), x, y), quotient)
+
+
+def _remainder(b: Writer, node: Node, x: Tensor, y: Tensor) -> Tensor:
+    if x.dtype.kind == "f":
+        return elementwise(b, "Mod", x, y, fmod=1)
+    return b.call(lambda x, y: x - lax.div(x, y) * y, x, y)
+
+
+def _round(b: Writer, node: Node, x: Tensor) -> Tensor:
+    def away_from_zero(x: Array) -> Array:
+        whole = jnp.floor(abs(x))
+        return jnp.sign(x) * jnp.where(abs(x) - whole >= 0.5, whole + 1, whole)
+
+    to_even = node.params["rounding_method"] == lax.RoundingMethod.TO_NEAREST_EVEN
+    return elementwise(b, "Round", x) if to_even else b.call(away_from_zero, x)
+
+
+def _convert(b: Writer, node: Node, x: Tensor) -> Tensor:
+    dtype = computed_as(node.outputs[0].dtype)
+    if x.dtype.kind != "f" or dtype.kind not in "iu":
+        return cast(b, x, dtype)
+    # XLA saturates, and makes NaN zero.
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    beyond = x.dtype.type(high + 1)
+    inside = b.call(lambda x: jnp.where(x < beyond, jnp.maximum(x, float(low)), 0), x)
+    return where(b, b.call(lambda x: x >= beyond, x), scalar(high, dtype), cast(b, inside, dtype))
+
+
+def _integer_pow(b: Writer, node: Node, x: Tensor) -> Tensor:
+    def power(x: Array, n: int) -> Array:
+        if n < 2:
+            return x if n else jnp.ones_like(x)
+        half = power(x, n // 2)
+        return half * half * x if n % 2 else half * half
+
+    n = node.params["y"]
+    return b.call(lambda x: power(x, n) if n >= 0 else 1 / power(x, -n), x)
+
+
+def _log1p(x: Array) -> Array:
+    rounded = 1 + x  # Goldberg's correction makes up for this rounding
+    return jnp.where(rounded == 1, x, jnp.log(rounded) * jnp.where(x < 1, x / (rounded - 1), 1))
+
+
+def _atan2(y: Array, x: Array) -> Array:
+    angle = jnp.arctan(jnp.where(y == 0, 0, y / x))
+    return jnp.where(_is_negative(x), angle + jnp.where(_is_negative(y), -np.pi, np.pi), angle)
+
+
+def _is_negative(x: Array) -> Array:
+    return (x < 0) | (1 / x < 0)  # minus zero too
+
+
+_FORMULAS: dict[str, Callable[..., Array]] = {
+    "atan2": _atan2,
+    "cbrt": lambda x: jnp.sign(x) * abs(x) ** (1 / 3),
+    "clamp": lambda low, x, high: jnp.minimum(jnp.maximum(x, low), high),
+    "erfc": lambda x: 1 - lax.erf(x),
+    "exp2": lambda x: 2.0**x,
+    "expm1": lambda x: jnp.tanh(x / 2) * (jnp.exp(x) + 1),  # which keeps its digits near zero
+    "is_finite": lambda x: abs(x) < np.inf,
+    "log1p": _log1p,
+    "log2": lambda x: jnp.log(x) / float(np.log(2)),
+    "ne": lambda x, y: ~(x == y),
+    "one_minus_square": lambda x: (1 - x) * (1 + x),
+    "square": lambda x: x * x,
+}
+
+
+def _formula(fn: Callable[..., Array], b: Writer, node: Node, *xs: Tensor) -> Tensor:
+    return b.call(fn, *xs)
+
+
+OPS: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(_ARITHMETIC, _arithmetic),
+    **dict.fromkeys(_COMPARISONS, _compare),
+    **dict.fromkeys(["and", "not", "or", "xor"], _logical),
+    **{name: functools.partial(_formula, fn) for name, fn in _FORMULAS.items()},
+    "convert_element_type": _convert,
+    "div": _divide,
+    "integer_pow": _integer_pow,
+    "rem": _remainder,
+    "round": _round,
+    "rsqrt": lambda b, node, x: elementwise(b, "Reciprocal", elementwise(b, "Sqrt", x)),
+    "select_n": _select,
+}

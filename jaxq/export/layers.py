@@ -1,0 +1,59 @@
+"""Recognised layers as ONNX's own ops."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxq.export.reductions import pool, softmax
+from jaxq.export.tensor import Tensor, Writer, elementwise, scalar
+from jaxq.model.graph import Node
+from jaxq.model.passes.probe import slope_below_zero
+
+# The op, the opset that has it, its further operands and its attributes.
+_ACTIVATIONS: dict[str, tuple[str, int, tuple[float, ...], dict[str, Any]]] = {
+    "relu": ("Relu", 13, (), {}),
+    "relu6": ("Clip", 13, (0, 6), {}),
+    "hardtanh": ("Clip", 13, (-1, 1), {}),
+    "selu": ("Selu", 13, (), {}),
+    "softplus": ("Softplus", 13, (), {}),
+    "mish": ("Mish", 18, (), {}),
+    "elu": ("Elu", 13, (), {}),
+    "sigmoid": ("Sigmoid", 13, (), {}),
+    "tanh": ("Tanh", 13, (), {}),
+    "hardsigmoid": ("HardSigmoid", 13, (), {"alpha": 1 / 6, "beta": 0.5}),
+    "hardswish": ("HardSwish", 14, (), {}),
+    "gelu": ("Gelu", 20, (), {}),
+    "gelu_tanh": ("Gelu", 20, (), {"approximate": "tanh"}),
+}
+
+
+def activation(b: Writer, name: str, x: Tensor) -> Tensor:
+    """An activation function, by the name that `recognise` gives it."""
+    if name == "silu":
+        return elementwise(b, "Mul", x, elementwise(b, "Sigmoid", x))
+    op, opset, operands, attributes = _ACTIVATIONS[name]
+    b.require(opset)
+    return elementwise(b, op, x, *(scalar(number, x.dtype) for number in operands), **attributes)
+
+
+def _is_exactly_that(node: Node) -> bool:
+    """A layer is recognised by its values on samples, which in half precision leave room for others like it."""
+    values = [value for inner in node.regions[0].walk() for value in (*inner.inputs, *inner.outputs)]
+    return all(value.dtype == np.float32 for value in values if value.is_float)
+
+
+def own_op(b: Writer, node: Node, inputs: list[Tensor]) -> Tensor | None:
+    """None for a layer that is better written as the primitives that it was made of."""
+    if node.op == "avg_pool":
+        return pool(b, "AveragePool", inputs[0], node.regions[0].nodes[0].params) if len(inputs) == 1 else None
+    if [x.shape for x in inputs] != [node.outputs[0].shape] or not _is_exactly_that(node):
+        return None
+    (x,) = inputs
+    if node.op in (*_ACTIVATIONS, "silu"):
+        return activation(b, node.op, x)
+    if node.op == "leaky_relu":
+        return elementwise(b, "LeakyRelu", x, alpha=slope_below_zero(node))
+    sums = [part for part in node.regions[0].walk() if part.name == "reduce_sum"]
+    if node.op == "softmax" and [(part.inputs[0].shape, len(part.params["axes"])) for part in sums] == [(x.shape, 1)]:
+        return softmax(b, x, *sums[0].params["axes"])
+    return None

@@ -1,0 +1,120 @@
+"""From a plan to an ONNX model: its batch axis, its inputs and its outputs."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import onnx_ir as ir
+
+from jaxq.core.grad_carrier import carriers_are_leaves
+from jaxq.core.qtensor import QTensor
+from jaxq.core.sizes import is_symbolic
+from jaxq.export.qdq import QDQ
+from jaxq.export.tensor import computed_as, constant, has_onnx_type, value, wrap
+from jaxq.export.translate import Translator
+from jaxq.model import inference, mistakes
+from jaxq.model.control_flow import without_scan3
+from jaxq.model.graph import live_nodes
+from jaxq.model.pipeline import Program
+from jaxq.model.plan import Plan
+from jaxq.model.trees import Partitioned, partition
+from jaxq.ops.packing import unpack
+
+
+def to_onnx(
+    plan: Plan,
+    qmodel: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    make_quantizers: Callable[[], QDQ] = QDQ,
+    dynamic_batch: bool = True,
+) -> tuple[ir.Model, QDQ]:
+    """The model, and the object that wrote its grids. Each try at a batch axis gets a new one."""
+    if not isinstance(plan, Plan):
+        raise TypeError(f"plan must be a Plan, got {type(plan).__name__}. Pass the path, the plan, qmodel, an example.")
+    with carriers_are_leaves(True):
+        call = partition((args, plan._kwargs | kwargs), "An argument")
+        with without_scan3():
+            example = inference.program_of_converted(plan._model, call, qmodel)
+            if experts := [site.name for site in example.sites if site.routing]:
+                raise NotImplementedError(
+                    f"Cannot export the experts of {mistakes.listed(experts)}: standard ONNX has no grouped matrix "
+                    "product. Ship the model with jax.export, or multiply by every expert and mask the results."
+                )
+            programs = list(_with_a_batch(plan, qmodel, call, example)) if dynamic_batch else []
+    names = mistakes.argument_names(plan._model.fn, call)
+    for program in programs:
+        with contextlib.suppress(NotImplementedError):  # perhaps only for a symbolic length
+            return _translated(program, qmodel, names, make_quantizers())
+    return _translated(example, qmodel, names, make_quantizers())
+
+
+def _with_a_batch(plan: Plan, qmodel: Any, call: Partitioned, example: Program) -> Iterator[Program]:
+    """The model with a symbolic batch, if it traces so and stays the same model.
+
+    The batch is the first axis of the first argument. Others of that length may have it, or be so long by chance.
+    """
+    avals = [argument.aval for argument in example.arguments(call)]
+    arrays = [i for i, aval in enumerate(avals) if aval.shape]
+    if not arrays or any(is_symbolic(*aval.shape) for aval in avals):
+        return
+    (batch,) = jax.export.symbolic_shape("batch")
+    alike = [i for i in arrays if avals[i].shape[0] == avals[arrays[0]].shape[0]]
+    for count in range(len(alike), 0, -1):
+        symbolic = [
+            jax.ShapeDtypeStruct((batch, *aval.shape[1:]), aval.dtype) if i in alike[:count] else array
+            for i, (aval, array) in enumerate(zip(avals, call.arrays))
+        ]
+        try:
+            program = inference.program_of_converted(plan._model, Partitioned(symbolic, call.structure), qmodel)
+        except Exception:  # whatever the model raises when it needs a number
+            continue
+        if _is_same_model(program, example):
+            yield program
+            return
+
+
+def _is_same_model(program: Program, example: Program) -> bool:
+    sites = [[(site.name, site.side, site.view) for site in each.sites] for each in (program, example)]
+    return (
+        sites[0] == sites[1]
+        and program.result == example.result
+        and all(
+            len(new.shape) == len(old.shape) and all(is_symbolic(n) or n == m for n, m in zip(new.shape, old.shape))
+            for new, old in zip(program.graph.outputs, example.graph.outputs)
+        )
+    )
+
+
+def _output_names(program: Program) -> list[str]:
+    if jax.tree_util.treedef_is_leaf(program.result.treedef):
+        return ["output"] * len(program.graph.outputs)
+    return [f"output_{path}" if path[0].isdigit() else path for path in program.result.paths()]
+
+
+def _translated(program: Program, qmodel: Any, names: list[str], quantizers: QDQ) -> tuple[ir.Model, QDQ]:
+    b, (quantized, stored) = Translator(quantizers), program.converted(qmodel)
+    graph, given = (
+        quantized.graph,
+        {grid: stored[grid] for grid in (*quantized.grids.values(), *quantized.vectors.values())},
+    )
+    for path, parameter in program.parameters.items():
+        if isinstance(array := stored[parameter], QTensor):
+            given[quantized.codes[parameter]] = constant(unpack(array), path)
+        else:
+            is_key = jax.dtypes.issubdtype(parameter.dtype, jax.dtypes.extended)
+            given[parameter] = constant(array if is_key else array.astype(parameter.dtype), path)
+    read = {*graph.outputs, *(value for node in live_nodes(graph) for value in node.reads())}
+    for name, argument in zip(names, graph.inputs[len(program.parameters) :], strict=True):
+        if has_onnx_type(dtype := computed_as(argument.dtype)):
+            given[argument] = wrap(b.input(name, dtype, argument.shape), dtype, argument.shape)
+        elif argument in read:
+            raise NotImplementedError(
+                f"The argument {name} has the type {dtype}, which an ONNX model cannot take. Pass real floats, "
+                "integers or booleans, and switch a model that draws random numbers to inference."
+            )
+    outputs = [b.unique(name) for name in _output_names(program)]
+    for name, result in zip(outputs, [value(b, x) for x in b.run(graph.nodes, given, graph.outputs)], strict=True):
+        b.output(result, name)
+    return b.model(), quantizers

@@ -1,0 +1,207 @@
+"""Grids as QuantizeLinear and DequantizeLinear. No other file writes those ops."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+import onnx_ir as ir
+
+from jaxq.core.granularity import Blocks, Shape, block_sizes
+from jaxq.core.grid import Grid
+from jaxq.core.qtensor import QTensor, codes_of, grid_of
+from jaxq.core.qtype import QType
+from jaxq.core.sizes import is_symbolic
+from jaxq.export.builder import ir_type
+from jaxq.export.indexing import take
+from jaxq.export.tensor import (
+    FLOAT,
+    Tensor,
+    Writer,
+    array_of,
+    broadcast_to,
+    cast,
+    common_shape,
+    constant,
+    elementwise,
+    emit,
+    permuted,
+    reshape,
+    scalar,
+    transpose,
+    value,
+    widened,
+)
+from jaxq.model.integer_ops import tie_breaking
+
+
+class Quantized(NamedTuple):
+    """An activation's codes. On a per-tensor grid they may be moved about like any tensor."""
+
+    codes: Tensor
+    scale: ir.Value
+    zero_point: ir.Value
+    attributes: dict[str, int]
+
+
+class _Form(NamedTuple):
+    """ONNX has a scale per tensor, per index of one axis, or per block of one axis and index of all the others."""
+
+    attributes: dict[str, int]
+    counts: Shape  # what a grid's leaves are broadcast to
+    shape: Shape  # and then reshaped to
+
+
+def _form(b: Writer, shape: Shape, counts: Shape, sizes: Shape) -> _Form:
+    """For scales with blocks of `sizes`, on one axis at most."""
+    varying = [axis for axis, n in enumerate(counts) if n != 1]
+    blocked = {axis: sizes[axis] for axis in varying if sizes[axis] > 1}
+    if not blocked and len(varying) < 2:
+        return _Form({"axis": varying[0]} if varying else {}, counts, permuted(counts, varying))
+    b.require(21)
+    blocked = blocked or {axis: n for axis, n in enumerate(shape) if axis not in varying and not is_symbolic(n)}
+    axis, size = max(blocked.items(), key=lambda pair: pair[1], default=(varying[0], 1))
+    counts = tuple(counts[i] if i == axis else n for i, n in enumerate(shape))
+    return _Form({"axis": axis, "block_size": size}, counts, counts)
+
+
+def _with_one_block_axis(grid: Grid, shape: Shape) -> Grid:
+    """Blocks stay on the axis where they are longest. Scales that vary along one axis alone need none."""
+    sizes = block_sizes(grid.blocks, len(shape))
+    varying = sorted((axis for axis, n in enumerate(grid.counts) if n != 1), key=sizes.__getitem__)
+    return grid.spread(shape, tuple(varying[:-1] or varying))
+
+
+def _code_type(b: Writer, dtype: QType) -> np.dtype:
+    """The narrowest of ONNX's types that holds the codes."""
+    bits = next(bits for bits in (2, 4, 8, 16, 32) if bits >= dtype.bits)
+    b.require({2: 25, 4: 21, 16: 21}.get(bits, 13))
+    return np.dtype(getattr(jnp, f"{'' if dtype.signed else 'u'}int{bits}"))
+
+
+def _stored(b: Writer, codes: Any, dtype: QType, name: str, as_bytes: bool, shared: bool = True) -> ir.Value:
+    """Narrow codes stay narrow in the file. A runtime folds their Cast when it loads, and then has kernels for them."""
+    stored = b.constant(np.asarray(codes).astype(_code_type(b, dtype)), name, shared)
+    if not as_bytes or dtype.bits > 4:
+        return stored
+    byte = np.int8 if dtype.signed else np.uint8
+    return b.op("Cast", [stored], byte, np.shape(codes), to=int(ir_type(byte)))
+
+
+class QDQ:
+    """Writes every grid into the graph. An object with these methods could record them elsewhere."""
+
+    saturates = True  # so that a clamp at the ends of a grid need not be written
+
+    def quantize(self, b: Writer, x: Tensor, grid: Grid, name: str, breaks_ties: bool = False) -> Any:
+        """An activation on a fixed grid. The result is for `dequantize`, and its axes stay in the order of `x`."""
+        if breaks_ties:
+            q = self.quantize(b, x, tie_breaking(grid), f"{name}/ties")
+            return q._replace(scale=b.constant(grid.scale.reshape(()), f"{name}/scale"))
+        grid = _with_one_block_axis(grid, x.shape)
+        scale, zero_point = constant(grid.step, f"{name}/scale"), constant(grid.zero_point, f"{name}/zero_point")
+        return self.quantize_dynamic(b, x, scale, zero_point, grid.dtype, grid.blocks)
+
+    def quantize_dynamic(
+        self, b: Writer, x: Tensor, scale: Tensor, zero_point: Tensor, dtype: QType, blocks: Blocks
+    ) -> Any:
+        """`quantize` for leaves that the graph computes. They have the rank of `x`."""
+        # On x86, ONNX Runtime fuses signed bytes only if they have one reader.
+        shift = 128 if dtype.signed and dtype.bits <= 8 else 0
+        storage = np.dtype(np.uint8) if dtype.bits <= 8 else _code_type(b, dtype)
+        shifted = b.call(lambda zero_point: (zero_point + shift).astype(storage), zero_point)
+        *leaves, attributes = _laid_out(b, x, scale, shifted.replace(name=zero_point.name), blocks)
+        x = cast(b, _unfused(b, x) if attributes else x, FLOAT)
+        inputs = value(b, x, x.order), *leaves
+        codes = emit(b, "QuantizeLinear", inputs, storage, x.shape, x.order, **attributes)
+        ends = dtype.qmin + shift, dtype.qmax + shift
+        if ends != (np.iinfo(storage).min, np.iinfo(storage).max):
+            wide = codes if storage == np.uint8 else widened(b, codes)
+            codes = cast(b, elementwise(b, "Clip", wide, *(scalar(end, wide.dtype) for end in ends)), storage)
+        return Quantized(codes, leaves[0], leaves[1], attributes)
+
+    def dequantize(self, b: Writer, q: Any, fusable: bool = True) -> Tensor:
+        """Each reader gets a node of its own, which a runtime then fuses with it if it is `fusable`."""
+        inputs, order = (value(b, q.codes, q.codes.order), q.scale, q.zero_point), q.codes.order
+        real = emit(b, "DequantizeLinear", inputs, FLOAT, q.codes.shape, order, shared=False, **q.attributes)
+        return real if fusable and not q.attributes else _unfused(b, real)
+
+    def weight(self, b: Writer, q: QTensor, name: str, beside_codes: bool) -> ir.Value:
+        """The real values of a stored tensor, which already has its reader's layout."""
+        return _dequantized(b, np.asarray(codes_of(q)), grid_of(q), name, beside_codes)
+
+    def rows(self, b: Writer, table: Tensor, ids: Tensor) -> Tensor:
+        """The real values of some rows of a stored tensor. No other row is dequantized."""
+        q, name = array_of(table), table.name
+        grid, codes = _with_one_block_axis(grid_of(q).spread(q.shape, (0,)), q.shape), np.asarray(codes_of(q))
+        # A tied embedding's product reads it transposed. The file holds that alone, and a runtime transposes it
+        # when it loads. ONNX Runtime would not fuse a weight that a Gather reads too.
+        order = (1, 0) if q.ndim == 2 and grid.counts[1] != q.shape[1] else tuple(range(q.ndim))
+
+        def pick(leaf: Any, label: str, dtype: QType | None = None, shared: bool = False) -> Tensor:
+            leaf = np.asarray(leaf)
+            if leaf is not codes and (leaf == leaf.flat[0]).all():
+                return constant(leaf[(slice(1),) * leaf.ndim])
+            turned = leaf.transpose(order)
+            data = _stored(b, turned, dtype, label, True, shared) if dtype else b.constant(turned, label, shared)
+            stored = Tensor(data, leaf.dtype, leaf.shape, leaf.shape, order)
+            return take(b, stored, ids, 0) if len(leaf) == len(codes) else stored
+
+        rows, scale = pick(codes, name, q.dtype, shared=True), pick(grid.wide_scale, f"{name}/scale")
+        if grid.multiplier is not None:
+            scale = b.call(jnp.multiply, pick(grid.multiplier, f"{name}/multiplier", shared=True), scale)
+        zero_point = pick(grid.zero_point.astype(codes.dtype), f"{name}/zero_point", q.dtype)
+        return self.dequantize(b, Quantized(rows, *_laid_out(b, rows, scale, zero_point, grid.blocks)), fusable=False)
+
+
+def _unfused(b: Writer, x: Tensor) -> Tensor:
+    """A copy, which keeps ONNX Runtime from fusing.
+
+    Its integer kernels take one scale for an activation and one per output channel for a weight. It fuses other grids
+    into them too, and then fails or reads their scales along the wrong axis.
+    """
+    return elementwise(b, "Sum", x)
+
+
+def _laid_out(
+    b: Writer, x: Tensor, scale: Tensor, zero_point: Tensor, blocks: Blocks
+) -> tuple[ir.Value, ir.Value, dict[str, int]]:
+    """The operands and attributes that say this grid for the data of `x`."""
+    facts = x.shape, common_shape(scale.shape, zero_point.shape), block_sizes(blocks, x.ndim)
+    form = _form(b, *(permuted(fact, x.order) for fact in facts))
+
+    def operand(leaf: Tensor) -> ir.Value:
+        leaf = reshape(b, broadcast_to(transpose(leaf, x.order), form.counts), form.shape)
+        if leaf.is_constant and "block_size" not in form.attributes and not is_symbolic(*form.shape):
+            return b.constant(np.broadcast_to(leaf.data, form.shape), leaf.name)
+        return value(b, leaf)
+
+    return operand(scale), operand(zero_point), form.attributes
+
+
+def _dequantized(b: Writer, codes: np.ndarray, grid: Grid, name: str, beside_codes: bool) -> ir.Value:
+    grid = _with_one_block_axis(grid, codes.shape)
+    form = _form(b, codes.shape, grid.counts, block_sizes(grid.blocks, codes.ndim))
+    has_blocks = "block_size" in form.attributes
+    as_bytes = beside_codes and not has_blocks
+
+    def laid_out(leaf: Any) -> np.ndarray:
+        return np.broadcast_to(leaf, form.counts).reshape(form.shape)
+
+    if grid.multiplier is None and grid.scale_dtype is not None and has_blocks:
+        # Narrow in the file, as codes are. DequantizeLinear would give its result the type of the scale.
+        stored = b.constant(laid_out(grid.scale), f"{name}/scale", shared=False)
+        scale = b.op("Cast", [stored], FLOAT, form.shape, to=int(ir_type(FLOAT)))
+    elif grid.multiplier is None or not has_blocks:
+        scale = b.constant(laid_out(grid.step), f"{name}/scale", shared=False)
+    else:  # blockwise expansion: the blocks' scales are themselves codes, on the channels' scales
+        multiplier = laid_out(grid.multiplier)
+        zero = jnp.zeros((1,) * codes.ndim, np.int32)
+        channels = grid._replace(
+            zero_point=zero, dtype=QType(8 * multiplier.itemsize, False), blocks=(), multiplier=None
+        )
+        scale = _dequantized(b, multiplier, channels, f"{name}/multiplier", False)
+    inputs = [_stored(b, codes, grid.dtype, name, as_bytes), scale]
+    # Under `session.x64quantprecision`, ONNX Runtime needs a zero point of its own for each tensor of bytes.
+    if np.asarray(grid.zero_point).any() or 4 < grid.dtype.bits <= 8 or as_bytes:
+        inputs.append(_stored(b, laid_out(grid.zero_point), grid.dtype, f"{name}/zero_point", as_bytes, shared=False))
+    return b.op("DequantizeLinear", inputs, FLOAT, codes.shape, shared=False, **form.attributes)

@@ -1,0 +1,57 @@
+"""Telling when a calibrated range is mostly one outlier, which leaves the other values a few codes."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxq.calibrate import ranges
+from jaxq.core import checks
+from jaxq.core.warn import warn
+from jaxq.model.mistakes import listed
+from jaxq.model.qstate import Entry
+from jaxq.model.sites import Activation, row_name
+
+_LEAST_RATIO = 128  # few bits make few codes of any range, and that is no outlier's fault
+
+
+class Bulk(NamedTuple):
+    """Sums for the typical size of the values that are not zero. A mean of square roots hardly sees an outlier."""
+
+    roots: Array
+    seen: Array
+
+
+def add_to_bulk(bulk: Bulk, x: Array) -> Bulk:
+    x, kept = ranges.counted(x)
+    roots = jnp.sqrt(abs(jnp.where(kept, x, 0)))
+    return Bulk(bulk.roots + roots.sum(), bulk.seen + (roots > 0).sum(dtype=jnp.float32))
+
+
+def find_outliers(
+    activations: Mapping[str, Activation], entries: Mapping[str, Entry], bulks: Mapping[str, Bulk]
+) -> dict[str, float]:
+    """By the report's name, worst first: the range over a typical value, where such a value gets less than one step."""
+    found = {}
+    for name, activation in activations.items():
+        leaves = [checks.readable(leaf, wait=True) for leaf in (entries[name]["log_scale"], *bulks[name])]
+        log_scale, roots, count = leaves
+        if log_scale is None or roots is None or count is None or activation.counts or activation.of_softmax:
+            continue
+        steps = 2 ** (activation.spec.dtype.bits - 1)
+        for layer in (layer for layer in activation.layers() if roots[layer]):
+            ratio = steps * float(np.exp(log_scale[layer])) / float(roots[layer] / count[layer]) ** 2
+            if ratio > max(steps, _LEAST_RATIO):
+                found[row_name(name, layer)] = ratio
+    return dict(sorted(found.items(), key=lambda item: -item[1]))
+
+
+def warn_of_outliers(outliers: Mapping[str, float]) -> None:
+    if outliers:
+        sites = listed([f"{name} ({ratio:,.0f} times)" for name, ratio in outliers.items()])
+        warn(
+            f"The calibrated range is mostly one outlier, so that typical values round to a code or two, at {sites}. "
+            "Pass smooth=True to the Recipe, or add rules that make these activations dynamic or leave them in float."
+        )

@@ -1,0 +1,206 @@
+"""The integer form of each op that has one. A form starts at one node, and may take in those that follow it."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+from jax import lax
+
+from jaxq.core.sizes import at_most
+from jaxq.model.graph import Node, Value
+from jaxq.model.integer_ops import IntegerOp
+from jaxq.model.passes import probe
+from jaxq.model.passes.masks import HUGE
+from jaxq.model.passes.patterns import ACTIVATIONS
+from jaxq.model.passes.resizing import linear_resize
+from jaxq.model.passes.uses import CASTS, RESHAPES, SELECTIONS, Uses
+from jaxq.model.reasons import Reason
+
+_BOUNDS: dict[str, list[float | None]] = {"relu": [0, math.inf], "relu6": [0, 6], "hardtanh": [-1, 1]}
+
+
+def form_of(node: Node, uses: Uses) -> IntegerOp | None:
+    if not (node.outputs and all(value.is_float for value in node.outputs)):
+        return None
+    if node.outputs[0] in uses.unrounded and node.name in ("add", "max", "min", "clamp"):  # it may add an epsilon
+        return None
+    found = (op for form in _FORMS if (op := form(node, uses)) is not None)
+    return next((op for op in found if all(map(uses.is_activation, op.operands))), None)
+
+
+def take_in_clamps(op: IntegerOp, uses: Uses) -> None:
+    """A relu after an op costs nothing: the op rounds straight onto the grid of the relu's result."""
+    while not op.keeps_grid and op.kind != "concatenate":
+        moves, node = uses.after_moves(op.nodes[-1])
+        if node is None or (found := form_of(node, uses)) is None or found.clamp is None:
+            return
+        low, high = (float(np.clip(bound, *found.clamp)) for bound in op.clamp or (-math.inf, math.inf))
+        op.nodes, op.moves, op.clamp = [*op.nodes, *moves, node], op.moves + moves, (low, high)
+
+
+def _op(kind: str, node: Node, operands: list[Value], **options: object) -> IntegerOp:
+    return IntegerOp(kind, [node], operands, node.outputs, options)
+
+
+def _move(node: Node, uses: Uses) -> IntegerOp | None:
+    """Ops whose results are some of their operand's values."""
+    if node.name not in (*CASTS, *RESHAPES, *SELECTIONS, "stop_gradient"):
+        return None
+    if node.params.get("mode") == lax.GatherScatterMode.FILL_OR_DROP:  # no code is NaN
+        return None
+    return IntegerOp("move", [node], node.inputs[:1], node.outputs, others=node.inputs[1:])
+
+
+def _clamp(node: Node, uses: Uses) -> IntegerOp | None:
+    operands = [value for value in node.inputs if value in uses.activations]
+    if len(operands) != 1 or node.name not in (*_BOUNDS, "max", "min", "clamp"):
+        return None
+    numbers = [uses.number(value) for value in node.inputs if value is not operands[0]]
+    bounds = {"max": [*numbers, math.inf], "min": [-math.inf, *numbers], "clamp": numbers, **_BOUNDS}
+    low, high = bounds[node.name]
+    if low is None or high is None or not low <= high or operands[0].shape != node.outputs[0].shape:
+        return None
+    is_bound = node.name == "clamp" and node.inputs[1] is not operands[0]
+    return None if is_bound else IntegerOp("clamp", [node], operands, node.outputs, clamp=(low, high))
+
+
+def _activation(node: Node, uses: Uses) -> IntegerOp | None:
+    if node.op == "leaky_relu":
+        return _op("leaky_relu", node, node.inputs, slope=probe.slope_below_zero(node))
+    return _op("elementwise", node, node.inputs, function=node.op) if node.op in ACTIVATIONS else None
+
+
+def _arithmetic(node: Node, uses: Uses) -> IntegerOp | None:
+    if node.name == "neg":
+        return _op("affine", node, node.inputs, factor=-1.0, shift=0.0)
+    if node.name not in ("add", "sub", "mul", "div"):
+        return None
+    a, b = map(uses.number, node.inputs)
+    if a is None and b is None:
+        # A square needs twice the bits, and is nearly always on its way to a variance.
+        is_square = node.name == "mul" and node.inputs[0] is node.inputs[1]
+        return None if node.name == "div" or is_square else _op(node.name, node, node.inputs)
+    x, c = (node.inputs[0], b) if a is None else (node.inputs[1], a)
+    if c is None or not math.isfinite(c) or x.shape != node.outputs[0].shape:
+        return None
+    if node.name == "div":
+        return _op("affine", node, [x], factor=1 / c, shift=0.0) if a is None and c else None
+    factor, shift = {"add": (1.0, c), "mul": (c, 0.0), "sub": (1.0, -c) if a is None else (-1.0, c)}[node.name]
+    return _op("affine", node, [x], factor=factor, shift=shift)
+
+
+def _window(node: Node) -> dict[str, object] | None:
+    size, padding = node.params["window_dimensions"], node.params["padding"]
+    if {*node.params["base_dilation"], *node.params["window_dilation"]} != {1}:
+        return None
+    if any(at_most(pad, -1) or at_most(n, pad) for pair, n in zip(padding, size) for pad in pair):
+        return None
+    return {"window": tuple(size), "strides": tuple(node.params["window_strides"]), "padding": tuple(padding)}
+
+
+def _max_pool(node: Node, uses: Uses) -> IntegerOp | None:
+    window = _window(node.regions[0].nodes[0]) if node.op == "max_pool" else None
+    return None if window is None else _op("max_pool", node, node.inputs, **window)
+
+
+def _average(node: Node, uses: Uses) -> IntegerOp | None:
+    """A sum, and then a division by its count."""
+    if node.op == "avg_pool":
+        window = _window(node.regions[0].nodes[0])
+        return None if window is None else _op("avg_pool", node, node.inputs, **window, count_include_pad=True)
+    if node.name not in ("reduce_sum", "reduce_window_sum"):
+        return None
+    moves, division = uses.after_moves(node)
+    if division is None or division.name != "div" or division.inputs[0] is not [node, *moves][-1].outputs[0]:
+        return None
+    count = uses.number(division.inputs[1])
+    if node.name == "reduce_sum":
+        axes = tuple(map(int, node.params["axes"]))
+        op = _op("mean", node, node.inputs, axis=axes)
+        matches = count is not None and _is_count(count, math.prod(node.inputs[0].shape[axis] for axis in axes))
+    elif (window := _window(node)) is not None:
+        op = _op("avg_pool", node, node.inputs, **window, count_include_pad=count is not None)
+        ones = uses.makers.get(division.inputs[1])
+        counts_ones = ones and (ones.name, ones.params) == (node.name, node.params) and uses.number(ones.inputs[0]) == 1
+        matches = count == math.prod(node.params["window_dimensions"]) or bool(counts_ones and not moves)
+    else:
+        return None
+    op.nodes, op.moves = [node, *moves, division], moves
+    return op if matches and division.outputs[0].shape == division.inputs[0].shape else None
+
+
+def _is_count(number: float, count: int) -> bool:
+    return number.is_integer() and int(number) == count
+
+
+def _join(node: Node, uses: Uses) -> IntegerOp | None:
+    if node.name not in ("concatenate", "stack"):
+        return None
+    stacks = node.name == "stack"
+    return _op("concatenate", node, node.inputs, axis=node.params["axis" if stacks else "dimension"], stacks=stacks)
+
+
+def _pad(node: Node, uses: Uses) -> IntegerOp | None:
+    if node.name != "pad" or uses.number(node.inputs[1]) != 0:
+        return None
+    config = node.params["padding_config"]
+    if any(at_most(low, -1) or at_most(high, -1) or gap for low, high, gap in config):
+        return None
+    return _op("pad", node, node.inputs[:1], pad_width=[(low, high) for low, high, _ in config])
+
+
+def _selected(node: Node, uses: Uses, is_filler: Callable[[float], bool]) -> tuple[Value, bool] | None:
+    """Of a `where` between values and a constant: the values, and the mask's value where they are kept."""
+    if node.name != "select_n" or len(node.inputs) != 3 or node.inputs[0].dtype != bool:
+        return None
+    for kept in True, False:
+        if (filler := uses.number(node.inputs[2 - kept])) is not None and is_filler(filler):
+            return node.inputs[1 + kept], kept
+    return None
+
+
+def _softmax(node: Node, uses: Uses) -> IntegerOp | None:
+    """Codes cannot hold the minus infinity of a mask, so the softmax takes the mask itself."""
+    if node.op == "softmax":
+        return _op("softmax", node, node.inputs, axis=probe.summed_axes(node))
+    if (masked := _selected(node, uses, lambda filler: filler <= -HUGE)) is None:
+        return None
+    moves, softmax = uses.after_moves(node)
+    if softmax is None or softmax.op != "softmax" or any(move.name not in CASTS for move in moves):
+        return None
+    options = {"axis": probe.summed_axes(softmax), "kept": masked[1]}
+    return IntegerOp("softmax", [node, *moves, softmax], [masked[0]], softmax.outputs, options, node.inputs[:1])
+
+
+def dropout(node: Node, uses: Uses) -> IntegerOp | None:
+    """It zeroes codes and stretches their scale. So a model has the same grids with dropout and without."""
+    if node.name not in ("mul", "div") or node.outputs[0].shape != node.inputs[0].shape:
+        return None
+    x, other = node.inputs
+    if (number := uses.number(other)) and number > 0 and (following := next(uses.following(node), None)):
+        scaled, select = following
+        found = _selected(select, uses, lambda filler: filler == 0)
+        if found is None or found[0] is not scaled or select.inputs[0] not in uses.noise:
+            return None
+        options = {"factor": number if node.name == "mul" else 1 / number, "kept": found[1]}
+        return IntegerOp("dropout", [node, select], [x], select.outputs, options, select.inputs[:1])
+    # Or it is one product, with `mask / rate`.
+    if node.name != "mul" or other not in uses.noise or (division := uses.makers[other]).name != "div":
+        return None
+    cast, rate = uses.makers.get(division.inputs[0]), uses.number(division.inputs[1])
+    if cast is None or cast.name != "convert_element_type" or cast.inputs[0].dtype != bool or not rate or rate < 0:
+        return None
+    return IntegerOp("dropout", [node], [x], node.outputs, {"factor": 1 / rate, "kept": True}, cast.inputs)
+
+
+def _product_of_activations(node: Node, uses: Uses) -> IntegerOp | None:
+    left = node.attributes.get("in_float")
+    if node.name != "dot_general" or left is None or left.reason is not Reason.NO_WEIGHT:
+        return None
+    return _op("product", node, node.inputs)
+
+
+_FORMS = (
+    *(_move, _clamp, _activation, dropout, _arithmetic, _max_pool, _average),
+    *(_join, _pad, _softmax, linear_resize, _product_of_activations),
+)

@@ -1,0 +1,198 @@
+"""Decide which ops pass codes to each other, and name them. The names are keys in files.
+
+A product asks for its operands as codes. Any other op runs on codes if one of its operands already is codes.
+"""
+
+import collections
+import dataclasses
+from collections.abc import Mapping
+
+from jaxq.model.graph import CONTROL_FLOW, Graph, Node, Value, live_nodes
+from jaxq.model.integer_ops import Dataflow, IntegerOp, Layers
+from jaxq.model.origins import Origin
+from jaxq.model.passes.assign import Assignment
+from jaxq.model.passes.fold import fold_products
+from jaxq.model.passes.forms import form_of, take_in_clamps
+from jaxq.model.passes.masks import is_skip_connection, may_be_a_mask
+from jaxq.model.passes.share_grids import share_grids
+from jaxq.model.passes.stay_float import float_runs, normalizations
+from jaxq.model.passes.uses import Uses, rearranges
+from jaxq.model.reasons import InFloat, Reason
+from jaxq.model.recipe import Recipe, is_shareable, rule_for
+from jaxq.model.sites import Weight
+
+_MADE_OF_SEVERAL = ("mean", "avg_pool", "softmax", "resize")  # primitives, of which the first would be a poor name
+_CAN_GIVE_FLOATS = ("product", "add", "sub", "mul", "affine", "elementwise", "softmax")
+
+
+def pass_codes(
+    graph: Graph, varying: list[Value], origins: Mapping[Value, Origin], recipe: Recipe, assigned: Assignment
+) -> Dataflow:
+    """Make an "integer_group" node of each integer op's nodes, and add what stays in float to `assigned`."""
+    uses = Uses(graph, varying)
+    planner = _Planner(uses, recipe, {c for site in assigned.sites for c in site.layer}, normalizations(uses))
+    planner.find_ops(graph, Layers(), fold_products(assigned.sites, uses, origins))
+    planner.spread_codes()
+    share_grids(planner.flow, uses, recipe, planner.layers, set(filter(planner.gives_codes, planner.flow.ops)))
+    stored = {site.view.path: site.stored for site in reversed(assigned.sites)}
+    for op in planner.flow.ops:
+        _choose_bias_type(op, planner.flow, stored)
+
+    taken = {node: op for op in planner.flow.ops for node in op.nodes}
+    now_integer = [node.attributes["in_float"] for node in taken if "in_float" in node.attributes]
+    assigned.in_float = [entry for entry in assigned.in_float if entry not in now_integer] + planner.in_float(taken)
+    for region in dict.fromkeys(uses.regions.values()):
+        last = (node for node in region.nodes if node not in taken or node is taken[node].nodes[-1])
+        region.nodes = [_group(taken[node]) if node in taken else node for node in last]
+    return planner.flow
+
+
+def _group(op: IntegerOp) -> Node:
+    """One node that holds the op's nodes as its region, so that in float it computes the very same bits."""
+    made = {value for node in op.nodes for value in node.outputs}
+    read = dict.fromkeys(value for node in op.nodes for value in node.inputs if value not in made)
+    return Node("integer_group", list(read), op.outputs, {"op": op}, (Graph([], op.nodes, op.outputs),))
+
+
+def _choose_bias_type(op: IntegerOp, flow: Dataflow, stored: Mapping[str, Weight]) -> None:
+    """A bias joins the int32 sums if each of them has one scale. Otherwise it stays in float."""
+    if op.site is None or op.fold is None or not op.operands or not op.fold.layout.shifts:
+        return
+    site, grid = op.site, flow.grids[op.operands[0]]
+    one_scale = site.stored == stored[site.view.path] and (not site.stored.spec.block_size or site.stored.channels)
+    same_layers = site.layer[: len(grid.layers.counters)] == grid.layers.counters
+    if one_scale and same_layers and not site.view.has_traced_index:
+        op.fold = op.fold._replace(layout=op.fold.layout._replace(input_grid=grid.name))
+
+
+@dataclasses.dataclass
+class _Planner:
+    uses: Uses
+    recipe: Recipe
+    layer_counters: set[Value]
+    normalizing: set[Node]
+    flow: Dataflow = dataclasses.field(default_factory=Dataflow)
+    found: dict[Node, IntegerOp] = dataclasses.field(default_factory=dict)  # each form, under each of its nodes
+    layers: dict[Value, Layers] = dataclasses.field(default_factory=dict)
+    # For each value, the last product with a weight that it comes from: its number, and its name.
+    after: dict[Value, tuple[int, str]] = dataclasses.field(default_factory=dict)
+    counts: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    running: set[IntegerOp] = dataclasses.field(default_factory=set)
+    coded: set[Value] = dataclasses.field(default_factory=set)
+
+    def find_ops(self, region: Graph, layers: Layers, products: Mapping[Node, IntegerOp]) -> None:
+        self.layers |= dict.fromkeys(region.inputs, layers)
+        for node in region.nodes:
+            self.layers |= dict.fromkeys(node.outputs, layers)
+            for inner in node.regions[node.op == "while" :] if node.op in CONTROL_FLOW else ():
+                self.after |= dict.fromkeys(inner.inputs, self.latest(node.inputs))
+                counter, deeper = node.attributes.get("counter"), layers
+                if counter in self.layer_counters:
+                    deeper = Layers((*layers.counters, counter), (*layers.stack, node.attributes["length"]))
+                self.find_ops(inner, deeper, products)
+            name = _name_of_weighted(node)
+            self.after |= dict.fromkeys(
+                node.outputs, (len(self.after) + 1, name) if name else self.latest(node.reads())
+            )
+            if node in self.found or node in self.normalizing:
+                continue
+            op = products.get(node) or form_of(node, self.uses)
+            if op is None or any(other in self.found or other in self.normalizing for other in op.nodes):
+                continue
+            take_in_clamps(op, self.uses)
+            if op.site and not (is_shareable(op.site.activations) and self.uses.is_activation(op.operands[0])):
+                op.operands = []  # it treats its activation as it would in any recipe, and gives floats
+            elif op.site is None and op.kind not in ("move", "dropout"):
+                op.name = self.named(op.operands, op.kind if op.kind in _MADE_OF_SEVERAL else node.name)
+            op.layers = layers
+            self.found |= dict.fromkeys(op.nodes, op)
+
+    def latest(self, values: list[Value]) -> tuple[int, str]:
+        return max((self.after[value] for value in values if value in self.after), default=(0, "input"))
+
+    def named(self, operands: list[Value], kind: str) -> str:
+        base = f"{self.latest(operands)[1]}/{kind}"
+        self.counts[base] += 1
+        self.flow.names.append(base if self.counts[base] == 1 else f"{base}#{self.counts[base]}")
+        return self.flow.names[-1]
+
+    def rule(self, op: IntegerOp) -> tuple[str, Recipe | None]:
+        return rule_for(self.recipe, op.name, op.site.view.path if op.site else op.name)
+
+    def is_allowed(self, op: IntegerOp) -> bool:
+        recipe = self.rule(op)[1]
+        return not op.name or op.site is not None or (recipe is not None and is_shareable(recipe.activations))
+
+    def spread_codes(self) -> None:
+        """A value that becomes codes for one reader is codes for the earlier ones too, so go round until none does."""
+        waiting, size = [op for op in dict.fromkeys(self.found.values()) if self.is_allowed(op)], -1
+        while size != len(self.coded):
+            size = len(self.coded)
+            for op in (op for op in waiting if op not in self.running):
+                floats = [value for value in op.operands if value not in self.coded]
+                has_codes = len(floats) < len(op.operands)
+                if op.kind == "product" or (has_codes and all(self.is_layers_result(value, op) for value in floats)):
+                    self.running.add(op)
+                    self.coded.update(floats, map(self.source, floats), op.outputs if self.gives_codes(op) else ())
+        self.flow.ops = [op for op in waiting if op in self.running]
+
+    def source(self, value: Value) -> Value:
+        """The value that `value` is a reshaped or padded copy of. That is the one to quantize."""
+        op = self.found.get(self.uses.makers[value]) if value in self.uses.makers else None
+        is_copy = op is not None and (
+            rearranges(op.nodes[0]) or (op.kind in ("pad", "dropout") and self.is_allowed(op))
+        )
+        return self.source(op.operands[0]) if op and is_copy else value
+
+    def is_layers_result(self, value: Value, op: IntegerOp) -> bool:
+        """Anything else may be a mask of huge numbers, which would leave a grid no step for the scores."""
+
+        def is_ordinary(value: Value) -> bool:
+            return value in self.coded or self.uses.makers.get(value) in self.normalizing
+
+        def is_unknown(value: Value) -> bool:
+            return self.uses.is_activation(value) and not self.latest([value])[0]
+
+        if not may_be_a_mask(value, self.uses, is_ordinary, is_unknown):
+            return True
+        return is_skip_connection(self.source(value), self.coded & set(op.operands), self.uses)
+
+    def gives_codes(self, op: IntegerOp) -> bool:
+        """Floats cross the edge of a loop or a branch. Rounding on both sides of it would be once too often."""
+        if not op.operands:
+            return False
+        readers = self.uses.readers[op.outputs[0]]
+        only_crosses = all(reader is not None and reader.op in CONTROL_FLOW for reader in readers)
+        return not ((only_crosses or op.outputs[0] in self.uses.unrounded) and op.kind in _CAN_GIVE_FLOATS)
+
+    def in_float(self, taken: Mapping[Node, IntegerOp]) -> list[InFloat]:
+        ruled = [op for op in dict.fromkeys(self.found.values()) if not self.is_allowed(op)]
+        skipped, live = {*taken, *(node for op in ruled for node in op.nodes)}, live_nodes(self.uses.graph)
+        nodes = [
+            node
+            for node in self.uses.regions
+            if node in live and node not in skipped and node.op not in ("product", *CONTROL_FLOW)
+            if any(map(self.uses.is_activation, node.inputs))
+        ]
+        reasons = {node: reason for node in nodes if (reason := self.why_float(node))}
+        runs = float_runs(nodes, self.uses, reasons, lambda node: self.named(node.inputs, "float"))
+        return [InFloat(op.name, Reason.RULE, self.rule(op)[:1]) for op in ruled] + runs
+
+    def why_float(self, node: Node) -> Reason | None:
+        if node.op == "move" or ((op := self.found.get(node)) is not None and op.kind == "move"):
+            return None
+        if node in self.normalizing:
+            return Reason.NORMALIZES
+        if op is None:
+            is_arithmetic = node.name in ("add", "sub", "mul", "concatenate") and len(set(node.inputs)) > 1
+            return Reason.SIDE_OPERAND if is_arithmetic else Reason.NO_OP_ON_CODES
+        return Reason.FLOAT_OPERANDS if self.coded.isdisjoint(op.operands) else Reason.SIDE_OPERAND
+
+
+def _name_of_weighted(node: Node) -> str | None:
+    """The name of a product with a weight, whether or not it is quantized: rules must not change what they match."""
+    if node.op != "product":
+        return None
+    if "site" in node.attributes:
+        return node.attributes["site"].name
+    return None if (left := node.attributes["in_float"]).reason is Reason.NO_WEIGHT else left.site
