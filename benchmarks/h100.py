@@ -5,9 +5,10 @@ No card is needed, and nothing runs. These are counts read from the optimized HL
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 import jaxq
 from benchmarks import workloads
@@ -19,6 +20,13 @@ from jaxq import qint4, qint8, quint4, quint8
 
 SQUARE, UP, DOWN = (8192, 8192), (4096, 14336), (14336, 4096)  # inputs and outputs; the last two are Llama-3-8B's
 INT4_BY_128 = jaxq.Recipe(jaxq.Spec(qint4, block_size=128), activations=None)
+# The type of the codes, their block size and the type of their scales.
+FLOAT_FORMATS: dict[str, tuple[Any, int | None, Any]] = {
+    "FP8": (jnp.float8_e4m3fn, None, None),
+    "MXFP4": (jnp.float4_e2m1fn, 32, jnp.float8_e8m0fnu),
+    "NVFP4": (jnp.float4_e2m1fn, 16, jnp.float8_e4m3fn),
+    "NF4": (jaxq.nf4, 64, None),
+}
 
 
 class Product(NamedTuple):
@@ -28,9 +36,11 @@ class Product(NamedTuple):
     make: Callable[[int, int, jaxq.QType], Workload]
     bits: int
     pallas: bool = False
+    float_type: Any = None
 
     def variants(self) -> dict[str, Workload]:
         signed, unsigned = (qint8, quint8) if self.bits == 8 else (qint4, quint4)
+        signed, unsigned = (signed, unsigned) if self.float_type is None else (self.float_type,) * 2
         return {
             "8192 x 8192": self.make(*SQUARE, signed),
             "4096 to 14336, unsigned": self.make(*UP, unsigned),
@@ -50,12 +60,25 @@ def integer_matmul(layout: str) -> Product:
     return Product(f"int8 x int8, requantized, `{layout}`, 8192 rows", make, 8)
 
 
+def float_weights(name: str, layout: str, rows: int) -> Product:
+    dtype, block, scale_dtype = FLOAT_FORMATS[name]
+    make = functools.partial(workloads.weight_only, rows, layout=layout, block=block, scale_dtype=scale_dtype)
+    return Product(f"{name} weights, `{layout}`, {rows} row{'s' * (rows > 1)}", make, 0, float_type=dtype)
+
+
+def float8_matmul(layout: str) -> Product:
+    make = functools.partial(workloads.float8_matmul, 8192, layout=layout)
+    return Product(f"FP8 x FP8, `{layout}`, 8192 rows", make, 8, float_type=jnp.float8_e4m3fn)
+
+
 def products() -> Iterator[Product]:
     yield from (weight_only(8, layout, rows) for layout in LAYOUTS for rows in (1, 16))
     yield from (weight_only(4, layout, rows) for layout in LAYOUTS for rows in (1, 4, 16, 512))
     if jax.__version_info__ >= (0, 12):
         yield from (weight_only(bits, "[out, in]", rows, pallas=True) for bits in (4, 8) for rows in (16, 256))
     yield from map(integer_matmul, LAYOUTS)
+    yield from (float_weights(name, "[out, in]", rows) for name in FLOAT_FORMATS for rows in (1, 4, 16))
+    yield from map(float8_matmul, LAYOUTS)
 
 
 def networks() -> Iterator[tuple[str, Workload]]:

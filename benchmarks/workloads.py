@@ -69,14 +69,14 @@ def in_scan(workload: Workload, layers: int = 4) -> Workload:
 
 
 def weight_only(
-    rows: int, depth: int, outputs: int, dtype: jaxq.QType, layout: str, block: int | None = None
+    rows: int, depth: int, outputs: int, dtype: Any, layout: str, block: int | None = None, scale_dtype: Any = None
 ) -> Workload:
     """bfloat16 rows times weights with a scale per output, or per `block` of its inputs. jaxq's result is float32."""
     subscripts, depth_axis = LAYOUTS[layout], LAYOUTS[layout][3:5].index("k")
     shape = (outputs, depth) if depth_axis else (depth, outputs)
     x, w = (
         Shaped((rows, depth), bf16),
-        _codes(shape, dtype, axis=1 - depth_axis, block_size=block and {depth_axis: block}),
+        _codes(shape, dtype, axis=1 - depth_axis, block_size=block and {depth_axis: block}, scale_dtype=scale_dtype),
     )
     return Workload(
         Call(functools.partial(jaxq.einsum, subscripts), (x, w)),
@@ -89,6 +89,13 @@ def integer_matmul(rows: int, depth: int, outputs: int, dtype: jaxq.QType, layou
     floats = weight_only(rows, depth, outputs, jaxq.qint8, layout).bfloat16
     args = _codes(floats.args[0].shape, dtype), _codes(floats.args[1].shape, jaxq.qint8), _grid(dtype)
     return Workload(Call(functools.partial(jaxq.einsum, LAYOUTS[layout]), args), floats)
+
+
+def float8_matmul(rows: int, depth: int, outputs: int, dtype: Any, layout: str) -> Workload:
+    """A scale per row and per output, and a bfloat16 result."""
+    (_, (x, w), _), floats = weight_only(rows, depth, outputs, dtype, layout)
+    product = functools.partial(jaxq.einsum, LAYOUTS[layout], preferred_element_type=bf16)
+    return Workload(Call(product, (_codes(x.shape, dtype, axis=0), w)), floats)
 
 
 def convolution(batch: int, side: int, channels: int, dtype: jaxq.QType) -> Workload:

@@ -1,13 +1,13 @@
 """Quantized tensors for JAX: exact integer ops that train. The names in `__all__` are the public API."""
 
-from jaxq import aimet, onnx, plot, qnn
+from jaxq import aimet, hf, onnx, plot, qnn
 from jaxq.calibrate.choose import choose_qparams
 from jaxq.calibrate.noise import sqnr
 from jaxq.calibrate.observers import Observer
 from jaxq.core.grad_carrier import differentiable
 from jaxq.core.qparams import QParams
 from jaxq.core.qtensor import QTensor
-from jaxq.core.qtype import QType, qint2, qint4, qint8, qint16, qint32, quint2, quint4, quint8, quint16
+from jaxq.core.qtype import QType, nf4, qint2, qint4, qint8, qint16, qint32, quint2, quint4, quint8, quint16
 from jaxq.core.real import live
 from jaxq.core.warn import QuantizationWarning
 from jaxq.formats import jax_export as _jax_export  # noqa: F401
@@ -67,6 +67,7 @@ __all__ = [
     "fake_quantize",
     "from_onnx_bytes",
     "hardtanh",
+    "hf",
     "leaky_relu",
     "live",
     "load",
@@ -74,6 +75,7 @@ __all__ = [
     "max_pool",
     "mean",
     "mul",
+    "nf4",
     "onnx",
     "pack",
     "pad",

@@ -6,8 +6,9 @@ import jax
 import numpy as np
 
 from jaxq.core import checks
+from jaxq.core.element import IntegerElement, element_of
 from jaxq.core.qparams import summarize
-from jaxq.core.qtensor import QTensor, grid_of, packing_of, read_codes
+from jaxq.core.qtensor import QTensor, as_sorted, describe_grid, grid_of, packing_of, read_codes, shown_scale
 from jaxq.core.qtype import QType
 
 _SAMPLE = 2**18
@@ -19,20 +20,22 @@ _BLUE, _GREY = "#4c8fd6", "rgba(128,128,128,0.5)"
 def card(q: QTensor) -> str | None:
     """The tensor's facts and a histogram of its codes. None, which asks for `repr`, if its leaves are placeholders."""
     try:
-        grid, size, nbytes = grid_of(q), q.size, q.nbytes
+        grid, size, nbytes = grid_of(as_sorted(q)), q.size, q.nbytes
     except (AttributeError, TypeError, ValueError):
         return None
     facts = {
-        "granularity": grid.describe(),
-        "scale": _summary(grid.scale),
+        "granularity": describe_grid(q),
+        "scale": _summary(shown_scale(q)),
         "zero point": _summary(grid.zero_point),
         "bytes": f"{nbytes:,}" + (f", {nbytes / (4 * size):.1%} of float32" if size else ""),
     }
     picture = ""
     if (codes := _some_codes(q)) is not None:
-        low, high = (np.mean(codes == bound) for bound in (q.dtype.qmin, q.dtype.qmax))
+        places, ends = _in_rising_order(codes, q.dtype)
+        low, high = (np.mean(places == place) for place in ends)
         facts["on the bounds"] = f"{low:.2%} lowest, {high:.2%} highest"
-        picture = _histogram(codes, q.dtype, "codes" if codes.size == size else f"sample of {codes.size:,} codes")
+        caption = "codes" if codes.size == size else f"sample of {codes.size:,} codes"
+        picture = _histogram(places, q.dtype.bits, ends, caption)
     title = f"QTensor {q.dtype}{list(q.shape)}" + (", packed" if packing_of(q) else "")
     rows = "".join(
         f'<span style="opacity:0.7">{name}</span><span>{html.escape(fact)}</span>' for name, fact in facts.items()
@@ -56,10 +59,18 @@ def _some_codes(q: QTensor) -> np.ndarray | None:
     return read_codes(q, np.unravel_index(chosen, q.shape) if q.shape else ()) if q.size else None
 
 
-def _histogram(codes: np.ndarray, dtype: QType, caption: str) -> str:
+def _in_rising_order(codes: np.ndarray, dtype: QType) -> tuple[np.ndarray, dict[int, str]]:
+    """Each code's place among the type's values, and the first and last place with their labels."""
+    if isinstance(element := element_of(dtype), IntegerElement):
+        return codes, {code: str(code) for code in (dtype.qmin, dtype.qmax)}
+    levels = element.levels
+    return np.searchsorted(levels, element.values[codes]), {i: f"{levels[i]:g}" for i in (0, len(levels) - 1)}
+
+
+def _histogram(places: np.ndarray, bits: int, ends: dict[int, str], caption: str) -> str:
     """Made of plain boxes, because notebooks strip SVG from outputs that they do not trust."""
-    bars = min(2**dtype.bits, _MOST_BARS)
-    counts, _ = np.histogram(codes, bars, (dtype.qmax + 0.5 - 2**dtype.bits, dtype.qmax + 0.5))
+    bars, (_, last), (low, high) = min(2**bits, _MOST_BARS), ends, ends.values()
+    counts, _ = np.histogram(np.minimum(places, last), bars, (last + 0.5 - 2**bits, last + 0.5))
     boxes = "".join(
         f'<div style="width:{_WIDTH // bars}px;height:{height:.0f}px;background:{_BLUE}"></div>'
         for height in np.ceil(counts / counts.max() * _HEIGHT)
@@ -67,5 +78,5 @@ def _histogram(codes: np.ndarray, dtype: QType, caption: str) -> str:
     return (
         f'<div><div style="display:flex;align-items:flex-end;border-bottom:1px solid {_GREY}">{boxes}</div>'
         '<div style="display:flex;justify-content:space-between;gap:8px;font-size:11px;opacity:0.7">'
-        f"<span>{dtype.qmin}</span><span>{caption}</span><span>{dtype.qmax}</span></div></div>"
+        f"<span>{low}</span><span>{caption}</span><span>{high}</span></div></div>"
     )

@@ -16,6 +16,7 @@ from jax.typing import ArrayLike
 from jaxq.calibrate.choose import choose_qparams
 from jaxq.calibrate.noise import sqnr
 from jaxq.core import checks
+from jaxq.core.element import IntegerElement, element_of
 from jaxq.core.granularity import block_sizes
 from jaxq.core.qparams import QParams, jitted_fit
 from jaxq.core.qtensor import QTensor, grid_of
@@ -41,8 +42,9 @@ def staircase(grid: QParams | QTensor, *, ax: Axes | None = None) -> Axes:
         raise ValueError(f"grid must have one scale, got {qparams}. Pick one channel of a tensor, as in q[:, 0].")
     dtype, one = qparams.dtype, jitted_fit(qparams, np.shape(qparams.scale))
     scale, zero_point = one.step.item(), one.zero_point.item()
-    low, high = ((code - zero_point) * scale for code in (dtype.qmin, dtype.qmax))
-    margin = scale + (high - low) / 5
+    levels = _levels(dtype)
+    low, high = ((level - zero_point) * scale for level in (levels[0], levels[-1]))
+    margin = scale * (levels[-1] - levels[-2]) + (high - low) / 5
     x = np.linspace(low - margin, high + margin, 4096, dtype=np.float32)
     y, backward = jax.vjp(lambda x: fake_quantize(x, scale, zero_point, dtype), x)
 
@@ -81,7 +83,8 @@ def histogram(x: ArrayLike, grid: QParams | QTensor, *, ax: Axes | None = None) 
         return (code - zero_point.item()) * step.item() if shared else code
 
     # Bins end where rounding and clipping do, or their counts would ripple.
-    first, last = dtype.qmin - 0.5, dtype.qmax + 0.5
+    levels = _levels(dtype)
+    first, last = levels[0] - (levels[1] - levels[0]) / 2, levels[-1] + (levels[-1] - levels[-2]) / 2
     low, high = codes.min(initial=first) - first, codes.max(initial=last) - first
     width = 2.0 ** math.ceil(math.log2((high - low) / 160))
     edges = first + width * np.arange(math.floor(low / width), math.ceil(high / width) + 1)
@@ -90,8 +93,8 @@ def histogram(x: ArrayLike, grid: QParams | QTensor, *, ax: Axes | None = None) 
     ax = _axes(ax)
     ax.stairs(inside + outside, position(edges), fill=True, color="C3", label=f"clipped: {clipped.mean():.2%}")
     ax.stairs(inside, position(edges), fill=True, color="C0", label="rounded")
-    few = 2**dtype.bits <= _MOST_LINES
-    marks = position(np.arange(dtype.qmin, dtype.qmax + 1) if few else np.array([dtype.qmin, dtype.qmax]))
+    few = len(levels) <= _MOST_LINES
+    marks = position(np.array(levels if few else [levels[0], levels[-1]]))
     label = "codes" if few else "end codes"
     ax.vlines(marks, 0, 0.86, transform=ax.get_xaxis_transform(), color="grey", linewidth=0.7, label=label)
     ax.set(xlabel="value" if shared else "value / scale + zero point", ylabel="count", yscale="log")
@@ -174,6 +177,12 @@ def noise(report: Report, *, ax: Axes | None = None) -> Axes:
     ax.grid(True, alpha=0.3)
     ax.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=2, frameon=False, columnspacing=1, handletextpad=0)
     return ax
+
+
+def _levels(dtype: QType) -> Any:
+    """What the codes stand for before the zero point and the scale, rising."""
+    element = element_of(dtype)
+    return range(dtype.qmin, dtype.qmax + 1) if isinstance(element, IntegerElement) else element.levels.tolist()
 
 
 def _axes(ax: Axes | None, height: float = 3.6) -> Axes:

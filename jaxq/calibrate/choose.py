@@ -5,7 +5,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxq.calibrate import ranges
+from jaxq.calibrate import microscaling, ranges
 from jaxq.calibrate.observers import Observer
 from jaxq.core import checks
 from jaxq.core.granularity import Axis, BlockSize, grouped
@@ -13,6 +13,7 @@ from jaxq.core.jit import compiled
 from jaxq.core.qparams import QParams, from_grid
 from jaxq.core.qtype import QTypeLike, qint8
 from jaxq.core.scales import ScaleDtype, as_scale_dtype, check_scale_fits, chosen_scale, stored_scale
+from jaxq.core.two_level import byte_multipliers
 from jaxq.kernels.devices import replicated
 
 
@@ -33,7 +34,8 @@ def choose_qparams(
     `"tight"` is the finest symmetric grid that clips nothing: it uses the lowest code, and the half step past
     each end. `"percentile"` covers that share of the magnitudes or, if affine, cuts the rest off each end.
     `"mse"` searches for the range with the least squared error, and is never worse than min-max by that measure.
-    With a `scale_dtype`, as in `QParams`, scales are then rounded up to it, so that they still cover their range.
+    With a `scale_dtype` of half precision, scales are then rounded up, so that they still cover their range. For MX
+    and NVFP4, min-max is the format's own rule, which may clip, and `"mse"` tries the stored scales around it.
 
     >>> jaxq.choose_qparams(jnp.array([-1.0, 4.1]), jaxq.quint8)
     QParams(scale=0.02, zero_point=50, dtype=quint8)
@@ -45,6 +47,7 @@ def choose_qparams(
         dtype, symmetric=symmetric, axis=axis, block_size=block_size, method=method, percentile=percentile
     )
     stored_as = as_scale_dtype(scale_dtype)
+    microscaling.check_symmetric(stored_as, options.symmetric)
     qparams = choose(checks.as_array(x, "x"), options=options, scale_dtype=stored_as)
     check_scale_fits(qparams._leaves[0], stored_as, "A scale for x", was_chosen=True)
     return qparams
@@ -57,6 +60,8 @@ def choose(x: Array, importance: Array | None = None, *, options: Observer, scal
     counts, blocks = named.layout(x.shape)
 
     def covering(low: Array, high: Array) -> QParams:
+        if byte_multipliers(scale_dtype):
+            return from_grid(microscaling.covering_grid(jnp.maximum(-low, high), dtype, blocks, str(scale_dtype)))
         grid = ranges.range_grid(low, high, dtype, symmetric, blocks)
         grid = grid._replace(scale=chosen_scale(grid.scale, scale_dtype), scale_dtype=scale_dtype)
         if scale_dtype is not None and not symmetric:
@@ -75,8 +80,15 @@ def choose(x: Array, importance: Array | None = None, *, options: Observer, scal
     def quantile(share: float, of_magnitudes: bool) -> Array:
         return jnp.nanquantile(abs(values) if of_magnitudes else values, share, shared, keepdims=True)
 
+    weights = None if importance is None else grouped(importance, counts, blocks)[0]
+    if byte_multipliers(scale_dtype) and method != "percentile":
+        grid = microscaling.covering_grid(extent := jnp.maximum(-low, high), dtype, blocks, str(scale_dtype))
+        if method == "mse":
+            grid = microscaling.with_least_error(grid, values, shared, weights)
+        else:
+            grid = microscaling.without_clipping(grid, extent)
+        return from_grid(grid.map(lambda leaf: leaf.reshape(counts if leaf.size > 1 else (1,) * len(counts))))
     if method == "mse":
-        weights = None if importance is None else grouped(importance, counts, blocks)[0]
         low, high = ranges.least_error_range(values, shared, low, high, dtype, symmetric, importance=weights)
     elif method == "tight":
         low, high = ranges.tight_range(low, high, dtype, symmetric)

@@ -32,7 +32,9 @@ def check_method(method: Any, percentile: Any, methods: tuple[str, ...] = METHOD
 
 
 def is_symmetric(dtype: QType, symmetric: bool | None) -> bool:
-    return dtype.signed if symmetric is None else bool(symmetric)
+    if not dtype.is_integer and symmetric is not None and not symmetric:
+        raise ValueError(f"{dtype} has no zero point, so its grid is symmetric. Leave symmetric out.")
+    return dtype.signed or not dtype.is_integer if symmetric is None else bool(symmetric)
 
 
 def counted(x: Array) -> tuple[Array, Array]:
@@ -53,10 +55,10 @@ def finite_range(x: Array, counts: Shape, blocks: Blocks) -> tuple[Array, Array]
 
 
 def range_grid(low: Array, high: Array, dtype: QType, symmetric: bool | None, blocks: Blocks = ()) -> Grid:
-    """The grid that covers `low <= 0 <= high`. Signed types are symmetric by default."""
+    """The grid that covers `low <= 0 <= high`. Signed and float types are symmetric by default."""
     element = element_of(dtype)
     if is_symmetric(dtype, symmetric):
-        scale = clamp_scale(divide(jnp.maximum(-low, high), np.float32(dtype.qmax - element.middle)))
+        scale = clamp_scale(divide(jnp.maximum(-low, high), np.float32(element.largest)))
         return Grid(scale, jnp.full((1,) * low.ndim, element.middle, jnp.int32), dtype, blocks)
     scale = clamp_scale(divide(high - low, np.float32(dtype.qmax - dtype.qmin)))
     return Grid(scale, affine_zero_point(low, scale, dtype), dtype, blocks)
@@ -75,8 +77,8 @@ def scale_around(low: Array, high: Array, zero_point: Array, dtype: QType) -> Ar
 
 
 def tight_range(low: Array, high: Array, dtype: QType, symmetric: bool) -> tuple[Array, Array]:
-    """The range of the finest symmetric grid that clips nothing. An affine one has no code to spare."""
-    if not symmetric:
+    """The range of the finest symmetric grid that clips nothing. An affine or float one has no code to spare."""
+    if not (symmetric and dtype.is_integer):
         return low, high
     middle = element_of(dtype).middle
     above, below = dtype.qmax - middle, middle - dtype.qmin
@@ -118,8 +120,9 @@ def least_error_range(
         squares = miss * miss if importance is None else miss * miss * importance
         if bins is not None:
             counts, widths = bins
-            # The values of a wide bin lie anywhere between two codes, not at its centre.
-            squares = counts * jnp.where((squares <= 0.25) & (2 * widths > grid.scale), 1 / 12, squares)
+            if dtype.is_integer:  # the values of a wide bin lie anywhere between two codes, not at its centre
+                squares = jnp.where((squares <= 0.25) & (2 * widths > grid.scale), 1 / 12, squares)
+            squares = counts * squares
         return squares.sum(shared, keepdims=True) * (grid.scale / full_step) ** 2
 
     def search(best: Any, factors: np.ndarray, propose: Callable[[Array, Array, Array], tuple[Array, Array]]) -> Any:

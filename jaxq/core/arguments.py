@@ -50,7 +50,7 @@ def output_qparams(scale: Any, zero_point: Any, dtype: Any, *operands: Any) -> Q
         raise ValueError("out_dtype was given without out_scale. Pass both, or neither.")
     if dtype is None and not isinstance(scale, QParams):
         dtype = next((x.dtype for x in operands if isinstance(x, QTensor)), qint8)
-    numbers = type(scale) is float and type(zero_point) in (int, type(None)) and type(dtype) is QType
+    numbers = type(scale) is float and type(zero_point) in (int, type(None)) and isinstance(dtype, QType)
     if numbers and not holds_tracer(operands) and jax.sharding.get_abstract_mesh().empty:
         return _on_device(scale, zero_point, dtype)
     return as_qparams(scale, zero_point, dtype, Granularity(), "out_")

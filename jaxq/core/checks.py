@@ -53,7 +53,7 @@ def as_array(value: Any, name: str, range_checked: bool = False) -> Any:
                 fix = "An encoding gives a grid with its qparams(shape, ...) method"
             elif kind.__name__ == "QParams":
                 fix = "A QParams has no values: pass a tensor made with it, jaxq.quantize(x, qparams)"
-            elif kind is QType:
+            elif isinstance(value, QType):
                 fix = "Pass a type by keyword, as dtype= or out_dtype="
             elif kind.__name__ == "QTensor":
                 fix = "Use jaxq.dequantize(q) for its values, or jaxq.requantize(q, scale) for a new grid"
@@ -87,7 +87,7 @@ def readable(value: Any, wait: bool) -> np.ndarray | None:
     return np.asarray(value) if wait and not is_tracer(value) and value.is_fully_addressable else None
 
 
-def as_scale(scale: Any, name: str, wait: bool) -> Any:
+def as_scale(scale: Any, name: str, wait: bool, bounds: tuple[float, float] = (MIN_SCALE, MAX_SCALE)) -> Any:
     if type(scale) is float and MIN_SCALE <= scale <= MAX_SCALE:
         return np.float32(scale)
     if isinstance(scale, bool):  # where PyTorch has `inplace`
@@ -95,10 +95,11 @@ def as_scale(scale: Any, name: str, wait: bool) -> Any:
     scale = as_array(scale, name, range_checked=True)
     if (values := readable(scale, wait)) is not None:
         values = values.astype(np.float64)
-        bad = ~((values >= MIN_SCALE) & (values <= MAX_SCALE))
+        bad = ~((values >= bounds[0]) & (values <= bounds[1]))
         if bad.any():
             raise ValueError(
-                f"{name} must lie between 2**-60 and 2**30, got {values[bad][0]:g}. "
+                f"{name} must lie between 2**{np.log2(bounds[0]):.0f} and 2**{np.log2(bounds[1]):.0f}, "
+                f"got {values[bad][0]:g}. "
                 "Pass a positive step size, or let jaxq.choose_qparams(x) pick one."
             )
     return scale if scale.dtype == np.float32 else scale.astype(np.float32)
@@ -106,6 +107,11 @@ def as_scale(scale: Any, name: str, wait: bool) -> Any:
 
 def as_zero_point(zero_point: Any, dtype: QType, name: str, wait: bool) -> Any:
     """int32, or float32 if it was given as a float, which can be learned."""
+    if not dtype.is_integer:
+        values = readable(as_array(zero_point, name), wait)
+        if values is not None and values.any():
+            raise ValueError(f"{name} must be 0 for {dtype}, got {values[values != 0][0]:g}. Leave it out.")
+        return np.int32(0)
     if type(zero_point) is int and dtype.qmin <= zero_point <= dtype.qmax:
         return np.int32(zero_point)
     zero_point = as_array(zero_point, name, range_checked=True)
@@ -123,7 +129,11 @@ def check_codes(values: np.ndarray, dtype: QType, name: str) -> None:
         if not dtype.qmin <= found.item() <= dtype.qmax:
             raise ValueError(
                 f"{name} must lie between {dtype.qmin} and {dtype.qmax} for {dtype}, got {found.item():.10g}. "
-                "Change the value, or name a type that holds it (jaxq.quint8 holds 0 to 255)."
+                + (
+                    "Change the value, or name a type that holds it (jaxq.quint8 holds 0 to 255)."
+                    if dtype.is_integer
+                    else "Its codes are bit patterns. For values use jaxq.quantize(x, scale, dtype=...)."
+                )
             )
 
 

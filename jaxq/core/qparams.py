@@ -15,6 +15,7 @@ from jaxq.core.granularity import Axis, BlockSize, Granularity, Shape
 from jaxq.core.grid import LEAF_NAMES, Grid
 from jaxq.core.qtype import QType, QTypeLike, as_qtype, qint8
 from jaxq.core.scales import ScaleDtype, as_scale_dtype, check_scale_fits, stored_scale
+from jaxq.core.two_level import BYTE_MULTIPLIERS, MultiplierType, byte_multipliers
 
 
 class QParamsStatic(NamedTuple):
@@ -22,10 +23,8 @@ class QParamsStatic(NamedTuple):
     granularity: Granularity = Granularity()
     # Taken from a tensor: the leaves say by their shape which axes vary, and align from the end.
     laid_out: bool = False
-    multiplier_bits: int = 0
-    scale_dtype: ScaleDtype = (
-        None  # of the tensors that it makes. Its own leaf stays float32, so that it can be learned
-    )
+    multiplier_type: MultiplierType = 0
+    scale_dtype: ScaleDtype = None  # of the tensors that it makes. Its own leaf stays float32, to be learned
 
 
 class QParams:
@@ -34,11 +33,12 @@ class QParams:
     Args:
         scale: A scalar, one value per index along `axis`, or an array of the data's rank.
         zero_point: Like `scale`, or one value for all. A float is rounded, and can be learned.
-        dtype: The type of the codes.
+        dtype: The type of the codes: an integer type, `jnp.float8_e4m3fn`, `jnp.float8_e5m2`, `jnp.float4_e2m1fn` or
+            `jaxq.nf4`. The last four have no zero point.
         axis: The axis or axes with one scale per index.
         block_size: Maps an axis to a size, for one scale per block. The last block may be short.
-        scale_dtype: `jnp.bfloat16` or `jnp.float16`, for tensors that store their scales in half the bytes. The scale
-            is rounded to it, and codes are rounded against the result.
+        scale_dtype: How tensors store their scales: `jnp.bfloat16`, `jnp.float16`, `jnp.float8_e8m0fnu` (MX), or
+            `jnp.float8_e4m3fn` under one float32 scale (NVFP4). Scales are rounded to it, and codes against the result.
 
     >>> grid = jaxq.QParams([0.5, 0.25], dtype=jaxq.qint4, axis=0)
     >>> jaxq.quantize(jnp.ones((2, 3)), grid).int_repr.tolist()
@@ -46,7 +46,7 @@ class QParams:
     """
 
     __slots__ = ("_leaves", "_static")
-    _leaves: tuple[Any, ...]  # scale, zero point and, for blockwise expansion, the multipliers
+    _leaves: tuple[Any, ...]  # scale, zero point and, for two levels of scales, the multipliers
     _static: QParamsStatic
 
     def __init__(
@@ -66,15 +66,14 @@ class QParams:
     @property
     def scale(self) -> Array:
         """The step between two codes, as float32, after rounding to `scale_dtype`."""
-        grid, scale_dtype = (
-            Grid.from_leaves(self._leaves, self.dtype, (), self._static.multiplier_bits),
-            self._static.scale_dtype,
-        )
-        return grid.step if scale_dtype is None else grid.times_multiplier(stored_scale(grid.scale, scale_dtype))
+        grid = Grid.from_leaves(self._leaves, self.dtype, (), self._static.multiplier_type)
+        return (grid if self._static.scale_dtype is None else _as_stored(grid, self._static.scale_dtype)).step
 
     @property
     def scale_dtype(self) -> np.dtype:
         """The type in which a tensor on this grid stores its scales."""
+        if self._static.multiplier_type in BYTE_MULTIPLIERS:
+            return np.dtype(str(self._static.multiplier_type))
         return np.dtype(np.float32) if self._static.scale_dtype is None else self._static.scale_dtype
 
     @property
@@ -90,8 +89,9 @@ class QParams:
     def __repr__(self) -> str:
         axes, blocks = self._static.granularity
         named = (f", axis={axes}" if axes else "") + (f", block_size={dict(blocks)}" if blocks else "")
-        named += "" if self._static.scale_dtype is None else f", scale_dtype={self.scale_dtype}"
-        scale, zero_point = map(summarize, self._leaves[:2])
+        named += "" if self.scale_dtype == np.float32 else f", scale_dtype={self.scale_dtype}"
+        has_bytes = self._static.multiplier_type in BYTE_MULTIPLIERS and isinstance(self._leaves[2], jax.Array)
+        scale, zero_point = summarize(self.scale if has_bytes else self._leaves[0]), summarize(self._leaves[1])
         return f"QParams(scale={scale}, zero_point={zero_point}, dtype={self.dtype}{named})"
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -129,9 +129,11 @@ def make_qparams(
 ) -> QParams:
     """Checked QParams whose host values stay on the host. `prefix` starts the arguments' names: "out_" in ops."""
     dtype = as_qtype(dtype, f"{prefix}dtype")
-    scale = checks.as_scale(scale, f"{prefix}scale", wait=not prefix)  # an op never waits for a device
+    levels = byte_multipliers(scale_dtype := as_scale_dtype(scale_dtype))
+    bounds = levels.bounds if levels else (checks.MIN_SCALE, checks.MAX_SCALE)
+    scale = checks.as_scale(scale, f"{prefix}scale", not prefix, bounds)  # an op never waits for a device
     zero_point = checks.as_zero_point(zero_point, dtype, f"{prefix}zero_point", wait=not prefix)
-    check_scale_fits(scale, scale_dtype := as_scale_dtype(scale_dtype), f"{prefix}scale")
+    check_scale_fits(scale, scale_dtype, f"{prefix}scale")
     return unflatten_qparams(QParamsStatic(dtype, named, scale_dtype=scale_dtype), (scale, zero_point))
 
 
@@ -145,7 +147,7 @@ def as_qparams(
         return None
     if isinstance(scale, QParams):
         other_type = dtype is not None and as_qtype(dtype, f"{prefix}dtype") != scale.dtype
-        other_type |= scale_dtype is not None and as_scale_dtype(scale_dtype) != scale._static.scale_dtype
+        other_type |= scale_dtype is not None and as_scale_dtype(scale_dtype) != as_scale_dtype(scale.scale_dtype)
         if zero_point is not None or other_type or named != Granularity():
             raise ValueError(
                 f"{prefix}scale is a QParams, which already sets the zero point, type and granularity. "
@@ -158,9 +160,9 @@ def as_qparams(
 
 def from_grid(grid: Grid) -> QParams:
     if not grid.blocks and all(count == 1 for count in grid.counts):
-        static = QParamsStatic(grid.dtype, multiplier_bits=grid.multiplier_bits, scale_dtype=grid.scale_dtype)
+        static = QParamsStatic(grid.dtype, multiplier_type=grid.multiplier_type, scale_dtype=grid.scale_dtype)
         return unflatten_qparams(static, [leaf.reshape(()) for leaf in grid.leaves])
-    static = QParamsStatic(grid.dtype, Granularity(blocks=grid.blocks), True, grid.multiplier_bits, grid.scale_dtype)
+    static = QParamsStatic(grid.dtype, Granularity(blocks=grid.blocks), True, grid.multiplier_type, grid.scale_dtype)
     return unflatten_qparams(static, grid.leaves)
 
 
@@ -169,7 +171,7 @@ def fit(qparams: QParams, shape: Shape) -> Grid:
 
     A float zero point stays a float, rounded, so that its gradient passes.
     """
-    dtype, named, laid_out, multiplier_bits, scale_dtype = qparams._static
+    dtype, named, laid_out, multiplier_type, scale_dtype = qparams._static
     counts, blocks = named.layout(shape)
 
     def lay_out(leaf: Any, name: str) -> Array:
@@ -193,13 +195,22 @@ def fit(qparams: QParams, shape: Shape) -> Grid:
     scale, zero_point, *multiplier = map(lay_out, qparams._leaves, LEAF_NAMES)
     if multiplier and multiplier[0].dtype.kind != "u":
         raise TypeError(f"A QParams' multipliers were cast to {multiplier[0].dtype}. Leave QParams out of the cast.")
-    if jnp.issubdtype(zero_point.dtype, jnp.floating):
+    if not dtype.is_integer:
+        zero_point = jnp.zeros_like(zero_point, jnp.int32)
+    elif jnp.issubdtype(zero_point.dtype, jnp.floating):
         zero_point = zero_point.astype(jnp.float32)
         zero_point = straight_through(element_of(dtype).clamp(zero_point), zero_point)
     else:
         zero_point = element_of(dtype).clamp(zero_point)
-    scale = stored_scale(scale, scale_dtype)
-    return Grid.from_leaves((scale, zero_point, *multiplier), dtype, blocks, multiplier_bits, scale_dtype)
+    return _as_stored(Grid.from_leaves((scale, zero_point, *multiplier), dtype, blocks, multiplier_type), scale_dtype)
+
+
+def _as_stored(grid: Grid, scale_dtype: ScaleDtype) -> Grid:
+    """With the scales that codes are rounded against, still as float32."""
+    if (levels := byte_multipliers(scale_dtype)) is None:
+        return grid._replace(scale=stored_scale(grid.scale, scale_dtype), scale_dtype=scale_dtype)
+    scale, multiplier = levels.split(grid.scale.astype(jnp.float32))
+    return grid._replace(scale=scale, multiplier=multiplier, multiplier_type=str(scale_dtype))
 
 
 jitted_fit = jax.jit(fit, static_argnums=1)  # one dispatch, for use outside an op

@@ -1,4 +1,4 @@
-"""QTensor: integer codes with their grid."""
+"""QTensor: codes with their grid."""
 
 import math
 from collections.abc import Iterator
@@ -11,23 +11,26 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxq.core import checks, granularity, provenance
+from jaxq.core.act_order import Order
 from jaxq.core.element import element_of
 from jaxq.core.grad_carrier import WithCarrier, carriers_are_leaves, guard_lost_carrier, refuse_gradient
 from jaxq.core.granularity import Axis, Blocks, BlockSize, Shape
 from jaxq.core.grid import LEAF_NAMES, Grid
 from jaxq.core.packing import Packing, unpack_at, unpack_codes
 from jaxq.core.qparams import QParams, as_qparams, from_grid, jitted_fit, summarize
-from jaxq.core.qtype import QType, QTypeLike, as_qtype
+from jaxq.core.qtype import FLOAT_TYPES, QType, QTypeLike, as_qtype
 from jaxq.core.scales import scale_dtype_of
 from jaxq.core.sizes import is_symbolic
+from jaxq.core.two_level import BYTE_MULTIPLIERS, MultiplierType
 
 
 class QTensorStatic(NamedTuple):
     dtype: QType
     blocks: Blocks = ()
-    multiplier_bits: int = 0
+    multiplier_type: MultiplierType = 0
     packing: Packing | None = None
     made: provenance.Provenance | None = None
+    order_axis: int | None = None  # under act-order, whose indices are then the last leaf
 
 
 class _NamesTheFix(type):
@@ -42,6 +45,9 @@ class QTensor(metaclass=_NamesTheFix):
 
     This wraps codes that you already have; `quantize` makes them from floats. `scale` may be a `QParams`,
     and the other arguments are as there. `dtype` defaults to the type of `int_repr`.
+
+    For float8, float4 and NF4 a code is a bit pattern, and `real = value_of(code) * scale`. `int_repr` may then be an
+    array of that float type too.
 
     It indexes, reshapes and transposes like an array, and `q.at[index].set(values)` writes to it.
     `+`, `-`, `*` and `@` return float32.
@@ -69,6 +75,12 @@ class QTensor(metaclass=_NamesTheFix):
         block_size: BlockSize = None,
     ) -> None:
         codes = checks.as_array(int_repr, "int_repr", range_checked=True)
+        if (own := FLOAT_TYPES.get(codes.dtype.name)) is not None:
+            if (
+                named_type := scale.dtype if isinstance(scale, QParams) else as_qtype(own if dtype is None else dtype)
+            ) != own:
+                raise TypeError(f"int_repr holds {own}, but the type is {named_type}. For that use jaxq.quantize.")
+            codes, dtype = codes.view(getattr(jnp, f"uint{own.bits}")), own
         if not jnp.issubdtype(codes.dtype, jnp.integer):
             raise TypeError(f"int_repr must hold integers, got {codes.dtype}. For floats use jaxq.quantize(x, scale).")
         if not isinstance(scale, QParams):
@@ -81,15 +93,19 @@ class QTensor(metaclass=_NamesTheFix):
         grid = jitted_fit(qparams, codes.shape)
         codes = _as_codes(codes, grid.dtype)
         carrier = None
-        if grid.zero_point.dtype != jnp.int32 and checks.is_tracer(grid.zero_point):
+        # The leaves that a tensor holds as integers can pass no gradient on.
+        if any(leaf.dtype == jnp.float32 and checks.is_tracer(leaf) for leaf in grid.leaves[1:]):
             full = grid.spread(codes.shape)
-            carrier = (codes.astype(jnp.float32) - full.zero_point) * full.step
+            learned = full.zero_point.dtype == jnp.float32
+            carrier = (
+                codes.astype(jnp.float32) - full.zero_point if learned else grid.element.decode(codes, full.zero_point)
+            ) * full.step
         built = assemble(codes, grid, carrier)
         self._data, self._leaves, self._static = built._data, built._leaves, built._static
 
     @property
     def int_repr(self) -> Array:
-        """The codes, one per element even if the tensor is packed."""
+        """The codes, one per element even if the tensor is packed. For a float type, its bit patterns as uint8."""
         floats = [leaf for leaf in (grad_carrier_of(self), self._leaves[0]) if checks.is_tracer(leaf)]
         return refuse_gradient(codes_of(self), *floats) if floats else codes_of(self)
 
@@ -101,7 +117,8 @@ class QTensor(metaclass=_NamesTheFix):
     @property
     def scale_dtype(self) -> np.dtype:
         """The type in which the scales are stored."""
-        return self._leaves[0].dtype
+        kind = self._static.multiplier_type
+        return np.dtype(str(kind)) if kind in BYTE_MULTIPLIERS else self._leaves[0].dtype
 
     @property
     def zero_point(self) -> Array:
@@ -126,7 +143,7 @@ class QTensor(metaclass=_NamesTheFix):
     @property
     def shape(self) -> Shape:
         """The shape of the values."""
-        stored, (dtype, _, _, packing, made) = tuple(stored_codes(self).shape), self._static
+        stored, (dtype, _, _, packing, made, _) = tuple(stored_codes(self).shape), self._static
         return stored if made is None else provenance.checked_shape(stored, dtype, packing, made)
 
     @property
@@ -154,11 +171,11 @@ class QTensor(metaclass=_NamesTheFix):
 
     def __repr__(self) -> str:
         try:
-            head = f"{self.dtype}{list(self.shape)}, {grid_of(self).describe()}"
+            head = f"{self.dtype}{list(self.shape)}, {describe_grid(self)}"
         except (AttributeError, TypeError, ValueError):  # JAX fills leaves with placeholders
             return f"QTensor({self.dtype}, leaves={(stored_codes(self), *self._leaves)})"
         head += ", packed" if self._static.packing else ""
-        head += f", scale={summarize(self._leaves[0])}, zero_point={summarize(self._leaves[1])}"
+        head += f", scale={summarize(shown_scale(self))}, zero_point={summarize(self._leaves[1])}"
         if is_symbolic(*self.shape):
             return f"QTensor({head})"
         # Of a long axis NumPy prints the ends, so read only those and one code between them.
@@ -213,7 +230,7 @@ def _with_positive_scales(grid: Grid) -> Grid:
 
 @jax.jit
 def _mirrored(grid: Grid) -> Grid:
-    if grid.zero_point.shape == grid.counts and grid.multiplier is None:
+    if grid.zero_point.shape == grid.counts and grid.multiplier is None and grid.dtype.is_integer:
         mirrored = grid.dtype.qmin + grid.dtype.qmax - grid.zero_point
         grid = grid._replace(zero_point=jnp.where(grid.scale < 0, mirrored, grid.zero_point))
     return grid._replace(scale=abs(grid.wide_scale))
@@ -239,14 +256,16 @@ def assemble(stored: Array, grid: Grid, carrier: Array | None = None, packing: P
         grid = grid._replace(zero_point=grid.zero_point.astype(jnp.int32))
     if grid.scale_dtype is not None and grid.scale.dtype != grid.scale_dtype:
         grid = grid._replace(scale=grid.scale.astype(grid.scale_dtype))
+    if (levels := grid.byte_multipliers) and grid.leaves[2].dtype == jnp.float32:
+        grid = grid._replace(multiplier=levels.encode(grid.leaves[2]))
     kept = carrier is not None and (checks.is_tracer(carrier) or carriers_are_leaves.value)
     made = provenance.record(stored.shape, grid, packing)
-    static = QTensorStatic(grid.dtype, grid.blocks, grid.multiplier_bits, packing, made)
+    static = QTensorStatic(grid.dtype, grid.blocks, grid.multiplier_type, packing, made)
     return unflatten_qtensor(static, (WithCarrier(stored, carrier) if kept else stored, *grid.leaves))
 
 
 def stored_codes(q: QTensor) -> Array:
-    """The codes as they are held, packed or not."""
+    """The codes as they are held: packed or not, and sorted under act-order."""
     return q._data.codes if type(q._data) is WithCarrier else q._data
 
 
@@ -258,8 +277,46 @@ def packing_of(q: QTensor) -> Packing | None:
     return q._static.packing
 
 
+def order_of(q: QTensor) -> Order | None:
+    if (axis := q._static.order_axis) is None:
+        return None
+    indices, shape, made = q._leaves[-1], q.shape, q._static.made
+    whole = made.shape if made and made.shape else shape
+    if (
+        -axis > len(shape)
+        or not granularity.fits(indices.shape, (), shape)
+        or {indices.shape[axis], shape[axis]} != {whole[axis]}
+    ):
+        raise ValueError(
+            f"An act-order QTensor was mapped or split along its inputs, to the shape {shape}. Split its outputs, "
+            "and map it with jaxq.batched."
+        )
+    return Order(axis, indices)
+
+
+def as_sorted(q: QTensor) -> QTensor:
+    """Without its act-order: a plain tensor in blocks. The grad carrier stays as it is, and may only be moved."""
+    if q._static.order_axis is None:
+        return q
+    return unflatten_qtensor(q._static._replace(order_axis=None), (q._data, *q._leaves[:-1]))
+
+
+def with_order(q: QTensor, order: Order | None) -> QTensor:
+    """The reverse of `as_sorted`."""
+    if order is None:
+        return q
+    return unflatten_qtensor(q._static._replace(order_axis=order.axis), (q._data, *q._leaves, order.indices))
+
+
+def without_order(q: QTensor) -> QTensor:
+    """The same values in a plain tensor, which under act-order takes a scale for each."""
+    return q if order_of(q) is None else assemble(codes_of(q), grid_of(q), grad_carrier_of(q))
+
+
 def codes_of(q: QTensor) -> Array:
     """One code per element, for code that takes care of the gradient itself."""
+    if (order := order_of(q)) is not None:
+        return order.restore(codes_of(as_sorted(q)))
     _check_types(q)
     if (packing := q._static.packing) is None:
         return stored_codes(q)
@@ -273,12 +330,17 @@ def read_codes(q: QTensor, index: tuple[np.ndarray, ...]) -> np.ndarray | None:
     held = checks.readable(stored, wait=True) if isinstance(stored, jax.Array | np.ndarray) else None
     if held is None or held.dtype.kind not in "iu":
         return None
+    if (order := order_of(q)) is not None:
+        places = np.broadcast_to(np.argsort(np.asarray(order.indices), order.axis), q.shape)[index]
+        index = (*index[: order.axis], places, *index[order.axis :][1:])
     return np.asarray(held[index] if packing is None else unpack_at(held, q.dtype, packing, index))
 
 
 def grid_of(q: QTensor) -> Grid:
-    dtype, blocks, multiplier_bits, *_ = q._static
+    dtype, blocks, multiplier_type, *_ = q._static
     shape = q.shape
+    if (order := order_of(q)) is not None:
+        return grid_of(as_sorted(q)).spread(shape, (order.axis + len(shape),)).map(order.restore)
     for leaf in q._leaves:
         if not granularity.fits(leaf.shape, blocks, shape):
             raise ValueError(
@@ -286,7 +348,18 @@ def grid_of(q: QTensor) -> Grid:
                 "Map or shard a tensor with its scales: see jaxq.batched and jaxq.partition_specs."
             )
     _check_types(q)
-    return Grid.from_leaves(q._leaves, dtype, blocks, multiplier_bits, scale_dtype_of(q._leaves[0]))
+    return Grid.from_leaves(q._leaves, dtype, blocks, multiplier_type, scale_dtype_of(q._leaves[0]))
+
+
+def describe_grid(q: QTensor) -> str:
+    return grid_of(as_sorted(q)).describe() + ", act-order" * (order_of(q) is not None)
+
+
+def shown_scale(q: QTensor) -> Any:
+    """For MX and NVFP4 the blocks' own scales, if there are values to compute them from."""
+    grid = grid_of(as_sorted(q))
+    has_bytes = isinstance(grid.multiplier, jax.Array | np.ndarray) and grid.multiplier.dtype == np.uint8
+    return grid.step if grid.byte_multipliers and has_bytes else grid.scale
 
 
 def _check_types(q: QTensor) -> None:
@@ -331,6 +404,11 @@ def _unflatten(static: QTensorStatic, children: Any) -> QTensor:
 
 
 _KEYS = tuple(map(jax.tree_util.GetAttrKey, ("int_repr", *LEAF_NAMES)))
-jax.tree_util.register_pytree_with_keys(
-    QTensor, lambda q: (tuple(zip(_KEYS, _flatten(q)[0])), q._static), _unflatten, _flatten
-)
+
+
+def _flatten_with_keys(q: QTensor) -> tuple[tuple[Any, ...], QTensorStatic]:
+    keys = _KEYS if q._static.order_axis is None else (*_KEYS[: len(q._leaves)], jax.tree_util.GetAttrKey("order"))
+    return tuple(zip(keys, _flatten(q)[0])), q._static
+
+
+jax.tree_util.register_pytree_with_keys(QTensor, _flatten_with_keys, _unflatten, _flatten)

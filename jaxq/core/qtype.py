@@ -1,4 +1,4 @@
-"""Integer types of any width."""
+"""The types of codes: integers of any width, and small floats."""
 
 import dataclasses
 from typing import Any, TypeAlias
@@ -43,8 +43,37 @@ class QType:
         """The highest code."""
         return 2 ** (self.bits - self.signed) - 1
 
+    @property
+    def is_integer(self) -> bool:
+        """False for float8, float4 and NF4, whose codes are bit patterns."""
+        return True
+
     def __repr__(self) -> str:
         return f"q{'' if self.signed else 'u'}int{self.bits}{'_narrow' if self.narrow else ''}"
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class FloatType(QType):
+    """Values that are not evenly spaced. The codes are their unsigned bit patterns, and the zero point is always 0."""
+
+    signed: bool = False
+    name: str = ""
+
+    @property
+    def is_integer(self) -> bool:
+        return False
+
+    def __eq__(self, other: object) -> bool:
+        """It equals the JAX type that users name it by."""
+        if isinstance(other, type | np.dtype):
+            return self.name == (other.name if isinstance(other, np.dtype) else other.__name__)
+        return isinstance(other, FloatType) and self.name == other.name
+
+    def __hash__(self) -> int:
+        return hash(getattr(jnp, self.name, self.name))
+
+    def __repr__(self) -> str:
+        return self.name
 
 
 QTypeLike: TypeAlias = QType | DTypeLike
@@ -58,17 +87,32 @@ quint8 = QType(8, signed=False)
 qint16 = QType(16)
 quint16 = QType(16, signed=False)
 qint32 = QType(32)
+float8_e4m3fn = FloatType(8, name="float8_e4m3fn")
+float8_e5m2 = FloatType(8, name="float8_e5m2")
+float4_e2m1fn = FloatType(4, name="float4_e2m1fn")
+nf4 = FloatType(4, name="nf4")
+FLOAT_TYPES = {dtype.name: dtype for dtype in (float8_e4m3fn, float8_e5m2, float4_e2m1fn, nf4)}
 
 
 def as_qtype(dtype: Any, name: str = "dtype") -> QType:
-    """A QType from itself or from an integer dtype such as `jnp.int8`."""
+    """A QType from itself or from a dtype such as `jnp.int8`."""
     if isinstance(dtype, QType):
         return dtype
     try:
+        if (found := FLOAT_TYPES.get(np.dtype(dtype).name)) is not None:
+            return found
         info = jnp.iinfo(np.dtype(dtype))
         return QType(info.bits, signed=info.min < 0)
     except (TypeError, ValueError):
         raise TypeError(
-            f"{name} must be an integer type of 2 to 16 bits or signed 32, got {dtype!r}. "
-            "Use jaxq.qint8, jaxq.quint8, jaxq.QType(bits) or jnp.int8 and its kin."
+            f"{name} must be an integer type of 2 to 16 bits or signed 32, or a small float type, got {dtype!r}. "
+            "Use jaxq.qint8, jaxq.QType(bits), jnp.int8 and its kin, jnp.float8_e4m3fn, jnp.float8_e5m2, "
+            "jnp.float4_e2m1fn or jaxq.nf4."
         ) from None
+
+
+def as_integer_type(dtype: Any, name: str = "dtype") -> QType:
+    """For a format that has no other kind."""
+    if not (found := as_qtype(dtype, name)).is_integer:
+        raise TypeError(f"{name} must be an integer type here, got {found}. Use jaxq.qint8 or its kin.")
+    return found

@@ -8,15 +8,26 @@ from jax import Array
 from jaxq.core.arguments import as_qtensor
 from jaxq.core.grad_carrier import straight_through
 from jaxq.core.grid import Grid
-from jaxq.core.qtensor import QTensor, assemble, codes_of, grad_carrier_of, grid_of, packing_of, stored_codes
+from jaxq.core.qtensor import (
+    QTensor,
+    as_sorted,
+    assemble,
+    codes_of,
+    grad_carrier_of,
+    grid_of,
+    order_of,
+    packing_of,
+    stored_codes,
+    with_order,
+)
 from jaxq.core.rounding import finite_rounding_barrier, rounding_barrier, widen
 from jaxq.core.scales import nonzero_scale
 
 
 def integer_parts(q: QTensor) -> tuple[Array, Array]:
-    """Whole numbers, as float32, and the scales that make them real. The two broadcast."""
-    grid = grid_of(q).spread(q.shape)
-    return grid.times_multiplier(grid.element.decode(codes_of(q), grid.zero_point)), grid.wide_scale
+    """Decoded codes, as float32, and the scales that make them real. The two broadcast."""
+    grid = grid_of(q).widened().spread(q.shape)
+    return grid.times_multiplier(grid.element.decode(codes_of(q), grid.zero_point)), grid.scale
 
 
 def kept_grid(q: QTensor) -> Grid:
@@ -30,8 +41,8 @@ def real(x: Any) -> Array:
     if not isinstance(x, QTensor):
         return rounding_barrier(widen(x))
     whole, scale = integer_parts(x)
-    # A scale that overflowed its type makes NaN, which must show.
-    barrier = finite_rounding_barrier if x.scale_dtype == np.float32 else rounding_barrier
+    # Float8 holds NaN, and a scale that overflowed its type makes one. They must show.
+    barrier = finite_rounding_barrier if x.scale_dtype == np.float32 and x.dtype.is_integer else rounding_barrier
     value, carrier = barrier(whole * scale), grad_carrier_of(x)
     return value if carrier is None else straight_through(value, carrier)
 
@@ -48,4 +59,4 @@ def live(q: QTensor) -> QTensor:
     """
     if grad_carrier_of(as_qtensor(q)) is not None:
         return q
-    return assemble(stored_codes(q), grid_of(q), real(q), packing_of(q))
+    return with_order(assemble(stored_codes(q), grid_of(as_sorted(q)), real(q), packing_of(q)), order_of(q))

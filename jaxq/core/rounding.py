@@ -50,6 +50,14 @@ def widen(x: Any) -> Array:
     return x.astype(jnp.float32)
 
 
+def round_to_float(magnitude: Array, dtype: Any, to_whole: Callable[[Array], Array] = jnp.round) -> Array:
+    """To a narrower float type's spacing, with no overflow. In float32, since XLA may drop a cast there and back."""
+    info, bits = jnp.finfo(dtype), lax.bitcast_convert_type(magnitude, jnp.int32)
+    power = lax.bitcast_convert_type(bits & 0x7F800000, jnp.float32)
+    spacing = jnp.maximum(power, float(info.smallest_normal)) * float(info.eps)
+    return to_whole(magnitude / spacing) * spacing
+
+
 def divide(x: Array, divisor: Any) -> Array:
     """True division, with 0 for a NaN `x`. XLA turns plain `x / scalar` into `x * (1 / scalar)`."""
     is_number = x == x

@@ -1,16 +1,15 @@
-"""How scales are held: as float32, in half precision, or in two levels."""
+"""How scales are held: as float32 or in half precision. `two_level` has the one-byte kinds."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxq.core.checks import MAX_SCALE, MIN_SCALE, readable
 from jaxq.core.grad_carrier import straight_through
-from jaxq.core.qtype import QType, qint8, qint16
-from jaxq.core.rounding import divide
+from jaxq.core.rounding import round_to_float
 from jaxq.core.warn import warn
 
 ScaleDtype: TypeAlias = np.dtype | None  # None is float32
@@ -43,11 +42,7 @@ class FloatScales(NamedTuple):
         return jnp.where(scale < self.least, scale, self._rounded(scale, jnp.ceil))
 
     def _rounded(self, scale: Array, to_whole: Callable[[Array], Array]) -> Array:
-        """With exact float32 steps, since XLA may drop a cast there and back."""
-        scale, info = jnp.maximum(clamp_scale(scale), self.least), jnp.finfo(self.storage)
-        power = lax.bitcast_convert_type(lax.bitcast_convert_type(scale, jnp.int32) & 0x7F800000, jnp.float32)
-        spacing = jnp.maximum(power, float(info.smallest_normal)) * float(info.eps)
-        return to_whole(scale / spacing) * spacing
+        return round_to_float(jnp.maximum(clamp_scale(scale), self.least), self.storage, to_whole)
 
     def check(self, scale: Any, name: str, was_chosen: bool) -> None:
         """If the values can be read. Real weights have dead blocks, so a tiny scale that was chosen only warns."""
@@ -70,15 +65,18 @@ SCALE_FORMATS = {
 }
 
 
+_SCALE_DTYPES = *SCALE_FORMATS, np.dtype(jnp.float8_e8m0fnu), np.dtype(jnp.float8_e4m3fn)
+
+
 def as_scale_dtype(scale_dtype: Any) -> ScaleDtype:
     try:
         found = np.dtype(np.float32 if scale_dtype is None else scale_dtype)
     except (TypeError, ValueError):
         found = np.dtype(object)
-    if found != np.float32 and found not in SCALE_FORMATS:
-        names = ", ".join(f"jnp.{dtype}" for dtype in SCALE_FORMATS)
+    if found != np.float32 and found not in _SCALE_DTYPES:
+        names = ", ".join(f"jnp.{dtype}" for dtype in _SCALE_DTYPES)
         raise TypeError(f"scale_dtype must be {names} or jnp.float32, got {scale_dtype!r}. Pass one of those.")
-    return found if found in SCALE_FORMATS else None
+    return found if found in _SCALE_DTYPES else None
 
 
 def scale_dtype_of(leaf: Any) -> ScaleDtype:
@@ -103,42 +101,5 @@ def least_scale(scale_dtype: ScaleDtype) -> float:
 
 
 def check_scale_fits(scale: Any, scale_dtype: ScaleDtype, name: str, was_chosen: bool = False) -> None:
-    if scale_dtype is not None:
+    if scale_dtype is not None and scale_dtype in SCALE_FORMATS:
         SCALE_FORMATS[scale_dtype].check(scale, name, was_chosen)
-
-
-class TwoLevelScales(NamedTuple):
-    """Blockwise expansion: a block's scale is a multiplier from 1 to `2**bits`, times its channel's float scale."""
-
-    bits: int
-
-    @property
-    def storage(self) -> np.dtype:
-        return np.dtype(np.uint8 if self.bits < 8 else np.uint16)
-
-    def channel_scale(self, largest_block_scale: Array) -> Array:
-        return clamp_scale(largest_block_scale * 2.0**-self.bits)
-
-    def multiplier(self, block_scale: Array, channel_scale: Array) -> Array:
-        return jnp.clip(jnp.round(divide(block_scale, channel_scale)), 1, 2**self.bits).astype(self.storage)
-
-    def decode(self, x: Array, multiplier: Array) -> Array:
-        """Block scales from the float scales or, from decoded codes, the expanded ones."""
-        return multiplier.astype(jnp.float32) * x
-
-    def expanded_type(self, dtype: QType) -> QType:
-        """The type that holds codes of `dtype` times their multipliers."""
-        if not dtype.signed or not 1 <= self.bits <= 16 - dtype.bits:
-            raise ValueError(
-                f"a blockwise expansion needs signed codes that make at most 16 bits with their multipliers, got "
-                f"{dtype} with multiplier_bits={self.bits}. Use a signed type, and 1 or more multiplier bits."
-            )
-        return qint8 if dtype.bits + self.bits <= 8 else qint16
-
-    def check(self, dtype: QType, multiplier: np.ndarray, zero_point: np.ndarray) -> None:
-        """Raise unless `expand` and the integer kernels can multiply codes by multipliers without wrapping."""
-        self.expanded_type(dtype)
-        if (bad := multiplier[(multiplier < 1) | (multiplier > 2**self.bits)]).size:
-            raise ValueError(f"{self.bits}-bit multipliers must lie between 1 and {2**self.bits}, got {bad[0]}.")
-        if (bad := zero_point[zero_point != 0]).size:
-            raise ValueError(f"a blockwise expansion must be symmetric, got the zero point {bad[0]}.")

@@ -29,10 +29,14 @@ def ste_surrogate(float_reference: Array, scaled: Array, grid: Grid) -> Array:
     return jnp.where(clipped, 0, float_reference) + jnp.where(clipped, nearest, error) * grid.step
 
 
-def from_scaled(scaled: Array, float_reference: Array, grid: Grid) -> QTensor:
-    """The result of an op whose kernel gives `scaled`: the value in units of the output's scale."""
+def from_scaled(scaled: Array, float_reference: Array, grid: Grid, source: Array | None = None) -> QTensor:
+    """The result of an op whose kernel gives `scaled`: the value in units of the output's scale.
+
+    That holds no NaN. A type that has one takes it from `source`.
+    """
     zero_point = grid.spread(scaled.shape).zero_point.astype(jnp.int32)
-    codes = grid.element.encode(lax.stop_gradient(scaled), zero_point)
+    encoded = jnp.where(source == source, scaled, source) if grid.element.has_nan and source is not None else scaled
+    codes = grid.element.encode(lax.stop_gradient(encoded), zero_point)
     return assemble(codes, grid, expecting_floats(ste_surrogate(float_reference, scaled, grid)))
 
 
@@ -43,4 +47,4 @@ def to_scaled(value: Array, grid: Grid) -> Array:
 def from_real(value: Array, grid: Grid | QParams) -> QTensor:
     """The result of an op that is its float reference, quantized once."""
     grid = fit(grid, value.shape) if isinstance(grid, QParams) else grid
-    return from_scaled(to_scaled(value, grid), jnp.where(value == value, value, np.float32(0)), grid)
+    return from_scaled(to_scaled(value, grid), jnp.where(value == value, value, np.float32(0)), grid, value)

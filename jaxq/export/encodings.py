@@ -42,6 +42,8 @@ class Recorder(QDQ):
         """The grid goes on a copy, as another reader may want other values. `encodings` takes out those that it can."""
         if grid.scale.size != 1:
             raise Unsupported("Qualcomm's tools take one scale for an activation. Use granularity='tensor'.")
+        if not grid.dtype.is_integer:
+            raise Unsupported(f"Qualcomm's tools take integers, got {grid.dtype}. Use jaxq.qint8 or its kin.")
         if b.graph.name != "main":
             raise Unsupported("AIMET has no grids inside a loop or a branch. Unroll it, or leave its sites in float.")
         qparams = QParams(grid.scale.item(), grid.zero_point.item(), grid.dtype)

@@ -8,7 +8,7 @@ import jax
 import onnx_ir as ir
 
 from jaxq.core.grad_carrier import carriers_are_leaves
-from jaxq.core.qtensor import QTensor
+from jaxq.core.qtensor import QTensor, without_order
 from jaxq.core.sizes import is_symbolic
 from jaxq.export.qdq import QDQ
 from jaxq.export.tensor import computed_as, constant, has_onnx_type, value, wrap
@@ -101,7 +101,7 @@ def _translated(program: Program, qmodel: Any, names: list[str], quantizers: QDQ
     )
     for path, parameter in program.parameters.items():
         if isinstance(array := stored[parameter], QTensor):
-            given[quantized.codes[parameter]] = constant(unpack(array), path)
+            given[quantized.codes[parameter]] = constant(unpack(without_order(array)), path)
         else:
             is_key = jax.dtypes.issubdtype(parameter.dtype, jax.dtypes.extended)
             given[parameter] = constant(array if is_key else array.astype(parameter.dtype), path)

@@ -9,9 +9,9 @@ import onnx_ir as ir
 from jaxq.core.granularity import Blocks, Shape, block_sizes
 from jaxq.core.grid import Grid
 from jaxq.core.qtensor import QTensor, codes_of, grid_of
-from jaxq.core.qtype import QType
+from jaxq.core.qtype import QType, as_qtype, nf4
 from jaxq.core.sizes import is_symbolic
-from jaxq.export.builder import ir_type
+from jaxq.export.builder import Unsupported, ir_type
 from jaxq.export.indexing import take
 from jaxq.export.tensor import (
     FLOAT,
@@ -30,6 +30,7 @@ from jaxq.export.tensor import (
     transpose,
     value,
     widened,
+    wrap,
 )
 from jaxq.model.integer_ops import tie_breaking
 
@@ -38,8 +39,8 @@ class Quantized(NamedTuple):
     """An activation's codes. On a per-tensor grid they may be moved about like any tensor."""
 
     codes: Tensor
-    scale: ir.Value
-    zero_point: ir.Value
+    scale: ir.Value | None
+    zero_point: ir.Value | None
     attributes: dict[str, int]
 
 
@@ -73,6 +74,11 @@ def _with_one_block_axis(grid: Grid, shape: Shape) -> Grid:
 
 def _code_type(b: Writer, dtype: QType) -> np.dtype:
     """The narrowest of ONNX's types that holds the codes."""
+    if dtype == nf4:
+        raise Unsupported("it has no NF4 type. Use jaxq.qint4 or jnp.float4_e2m1fn, or ship the model with jax.export.")
+    if not dtype.is_integer:
+        b.require(19 if dtype.bits == 8 else 23)
+        return np.dtype(getattr(jnp, str(dtype)))
     bits = next(bits for bits in (2, 4, 8, 16, 32) if bits >= dtype.bits)
     b.require({2: 25, 4: 21, 16: 21}.get(bits, 13))
     return np.dtype(getattr(jnp, f"{'' if dtype.signed else 'u'}int{bits}"))
@@ -80,6 +86,8 @@ def _code_type(b: Writer, dtype: QType) -> np.dtype:
 
 def _stored(b: Writer, codes: Any, dtype: QType, name: str, as_bytes: bool, shared: bool = True) -> ir.Value:
     """Narrow codes stay narrow in the file. A runtime folds their Cast when it loads, and then has kernels for them."""
+    if not dtype.is_integer:
+        return b.constant(np.asarray(codes, np.uint8).view(_code_type(b, dtype)), name, shared)
     stored = b.constant(np.asarray(codes).astype(_code_type(b, dtype)), name, shared)
     if not as_bytes or dtype.bits > 4:
         return stored
@@ -105,6 +113,8 @@ class QDQ:
         self, b: Writer, x: Tensor, scale: Tensor, zero_point: Tensor, dtype: QType, blocks: Blocks
     ) -> Any:
         """`quantize` for leaves that the graph computes. They have the rank of `x`."""
+        if not dtype.is_integer:
+            return _to_small_floats(b, x, scale, dtype, blocks)
         # On x86, ONNX Runtime fuses signed bytes only if they have one reader.
         shift = 128 if dtype.signed and dtype.bits <= 8 else 0
         storage = np.dtype(np.uint8) if dtype.bits <= 8 else _code_type(b, dtype)
@@ -121,6 +131,8 @@ class QDQ:
 
     def dequantize(self, b: Writer, q: Any, fusable: bool = True) -> Tensor:
         """Each reader gets a node of its own, which a runtime then fuses with it if it is `fusable`."""
+        if q.scale is None:
+            return q.codes
         inputs, order = (value(b, q.codes, q.codes.order), q.scale, q.zero_point), q.codes.order
         real = emit(b, "DequantizeLinear", inputs, FLOAT, q.codes.shape, order, shared=False, **q.attributes)
         return real if fusable and not q.attributes else _unfused(b, real)
@@ -133,6 +145,8 @@ class QDQ:
         """The real values of some rows of a stored tensor. No other row is dequantized."""
         q, name = array_of(table), table.name
         grid, codes = _with_one_block_axis(grid_of(q).spread(q.shape, (0,)), q.shape), np.asarray(codes_of(q))
+        if not q.dtype.is_integer or grid.byte_multipliers:  # Gather takes no such type
+            return take(b, wrap(self.weight(b, q, name, False), FLOAT, q.shape), ids, 0)
         # A tied embedding's product reads it transposed. The file holds that alone, and a runtime transposes it
         # when it loads. ONNX Runtime would not fuse a weight that a Gather reads too.
         order = (1, 0) if q.ndim == 2 and grid.counts[1] != q.shape[1] else tuple(range(q.ndim))
@@ -151,6 +165,16 @@ class QDQ:
             scale = b.call(jnp.multiply, pick(grid.multiplier, f"{name}/multiplier", shared=True), scale)
         zero_point = pick(grid.zero_point.astype(codes.dtype), f"{name}/zero_point", q.dtype)
         return self.dequantize(b, Quantized(rows, *_laid_out(b, rows, scale, zero_point, grid.blocks)), fusable=False)
+
+
+def _to_small_floats(b: Writer, x: Tensor, scale: Tensor, dtype: QType, blocks: Blocks) -> Quantized:
+    """There and back at once, since no other op takes such codes. The result has their real values, and no grid."""
+    b.require(21)
+    (operand, _, attributes), storage = _laid_out(b, x, scale, scale, blocks), _code_type(b, dtype)
+    inputs, shape = [value(b, cast(b, _unfused(b, x), FLOAT), x.order), operand], permuted(x.shape, x.order)
+    codes = b.op("QuantizeLinear", inputs, storage, shape, output_dtype=int(ir_type(storage)), **attributes)
+    real = emit(b, "DequantizeLinear", [codes, operand], FLOAT, x.shape, x.order, **attributes)
+    return Quantized(_unfused(b, real), None, None, {})
 
 
 def _unfused(b: Writer, x: Tensor) -> Tensor:
@@ -187,21 +211,27 @@ def _dequantized(b: Writer, codes: np.ndarray, grid: Grid, name: str, beside_cod
     def laid_out(leaf: Any) -> np.ndarray:
         return np.broadcast_to(leaf, form.counts).reshape(form.shape)
 
-    if grid.multiplier is None and grid.scale_dtype is not None and has_blocks:
-        # Narrow in the file, as codes are. DequantizeLinear would give its result the type of the scale.
-        stored = b.constant(laid_out(grid.scale), f"{name}/scale", shared=False)
-        scale = b.op("Cast", [stored], FLOAT, form.shape, to=int(ir_type(FLOAT)))
-    elif grid.multiplier is None or not has_blocks:
-        scale = b.constant(laid_out(grid.step), f"{name}/scale", shared=False)
-    else:  # blockwise expansion: the blocks' scales are themselves codes, on the channels' scales
-        multiplier = laid_out(grid.multiplier)
-        zero = jnp.zeros((1,) * codes.ndim, np.int32)
-        channels = grid._replace(
-            zero_point=zero, dtype=QType(8 * multiplier.itemsize, False), blocks=(), multiplier=None
+    def narrow(stored: np.ndarray) -> ir.Value:
+        """Narrow in the file, as codes are. DequantizeLinear would give its result the type of the scale."""
+        return b.op(
+            "Cast", [b.constant(stored, f"{name}/scale", shared=False)], FLOAT, form.shape, to=int(ir_type(FLOAT))
         )
-        scale = _dequantized(b, multiplier, channels, f"{name}/multiplier", False)
+
+    if not has_blocks or (grid.multiplier is None and grid.scale_dtype is None):
+        scale = b.constant(laid_out(grid.step), f"{name}/scale", shared=False)
+    elif grid.multiplier is None:
+        scale = narrow(laid_out(grid.scale))
+    elif grid.multiplier_type == "float8_e8m0fnu":
+        b.require(24)
+        scale = narrow(laid_out(grid.multiplier).view(jnp.float8_e8m0fnu))
+        if (np.asarray(grid.scale) != 1).any():
+            scale = b.op("Mul", [scale, b.constant(laid_out(grid.scale))], FLOAT, form.shape)
+    else:  # the blocks' scales are themselves codes, on the scales that they share
+        multiplier, zero = laid_out(grid.multiplier), jnp.zeros((1,) * codes.ndim, np.int32)
+        dtype = as_qtype(multiplier.dtype if grid.is_expansion else grid.multiplier_type)
+        scale = _dequantized(b, multiplier, Grid(grid.scale, zero, dtype), f"{name}/multiplier", False)
     inputs = [_stored(b, codes, grid.dtype, name, as_bytes), scale]
     # Under `session.x64quantprecision`, ONNX Runtime needs a zero point of its own for each tensor of bytes.
-    if np.asarray(grid.zero_point).any() or 4 < grid.dtype.bits <= 8 or as_bytes:
+    if grid.dtype.is_integer and (np.asarray(grid.zero_point).any() or 4 < grid.dtype.bits <= 8 or as_bytes):
         inputs.append(_stored(b, laid_out(grid.zero_point), grid.dtype, f"{name}/zero_point", as_bytes, shared=False))
     return b.op("DequantizeLinear", inputs, FLOAT, codes.shape, shared=False, **form.attributes)

@@ -56,8 +56,8 @@ def _quantize_dynamic(b: Writer, site: Site, x: Tensor) -> Any:
         low, high = ranges.finite_range(x, counts, blocks)
         low, high = ranges.tight_range(low, high, dtype, symmetric) if spec.method == "tight" else (low, high)
         if symmetric:
-            middle = element_of(dtype).middle
-            return clamp_scale(jnp.maximum(-low, high) / (dtype.qmax - middle)), jnp.full((1,) * x.ndim, middle)
+            element = element_of(dtype)
+            return clamp_scale(jnp.maximum(-low, high) / element.largest), jnp.full((1,) * x.ndim, element.middle)
         scale = clamp_scale((high - low) / (dtype.qmax - dtype.qmin))
         return scale, jnp.minimum(jnp.round(-low / scale) + dtype.qmin, dtype.qmax)
 
@@ -67,7 +67,7 @@ def _quantize_dynamic(b: Writer, site: Site, x: Tensor) -> Any:
 
 def _is_per_output(site: Site, weight: Tensor) -> bool:
     """Whether the weight's scales are one per output channel at most, as integer kernels take them."""
-    if not isinstance(weight.data, QTensor):
+    if not isinstance(weight.data, QTensor) or not weight.data.dtype.is_integer:
         return False
     batch = site.product.params["dimension_numbers"][1][site.side] if site.product.name == "dot_general" else ()
     varying = {weight.order[axis] for axis, n in enumerate(grid_of(weight.data).counts) if n != 1}
@@ -86,7 +86,9 @@ def _quantized_product(b: Writer, node: Node, lhs: Any, rhs: Any, *more: Any) ->
             weight = weight.replace(beside_codes=fusable and x.grid.dtype.bits <= 8)
             x = integer.dequantize(b, x, products.input_order(node, 1 - site.side, x.q.codes), fusable)
         elif site.activations is not None:
-            weight = weight.replace(beside_codes=fusable and site.activations.dtype.bits <= 8)
+            weight = weight.replace(
+                beside_codes=fusable and site.activations.dtype.is_integer and site.activations.dtype.bits <= 8
+            )
             x = b.quantizers.dequantize(b, x, fusable)
         bias = constant(more[0], bias_key(b.scope)) if op and op.fold and op.fold.layout.shifts else None
         lhs, rhs = site.operands(weight, x)

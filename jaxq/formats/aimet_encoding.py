@@ -9,7 +9,7 @@ from jaxq.core import checks
 from jaxq.core.granularity import Shape, block_count
 from jaxq.core.qparams import QParams, summarize
 from jaxq.core.qtype import QType
-from jaxq.core.scales import TwoLevelScales
+from jaxq.core.two_level import IntegerMultipliers
 from jaxq.core.warn import warn
 from jaxq.formats import layouts
 from jaxq.formats.fields import brief, naming
@@ -57,7 +57,7 @@ class Encoding:
         if self._block_size is not None and self._block_size < 1:
             raise ValueError(f"block_size must be at least 1, got {self._block_size}.")
         if self._multiplier is not None:
-            two_level = TwoLevelScales(self._multiplier_bits)
+            two_level = IntegerMultipliers(self._multiplier_bits)
             two_level.check(self.dtype, self._multiplier, self._zero_point)
             object.__setattr__(self, "_multiplier", self._multiplier.astype(two_level.storage))
 

@@ -23,6 +23,8 @@ def as_encoding(name: str, value: Any, version: str) -> Encoding:
         if not isinstance(value, type | np.dtype) or np.dtype(value) not in (np.float16, np.float32):
             raise TypeError(f"it is {brief.repr(value)}. Pass a QTensor, QParams, an Encoding or jnp.float16.")
         return Encoding(name=name, dtype=np.dtype(value), is_param=False)
+    if not value.dtype.is_integer:
+        raise ValueError(f"jaxq writes AIMET's grids for integers, got {value.dtype}. Use jaxq.qint8 or its kin.")
     if value.dtype.narrow:
         raise ValueError(f"AIMET has no narrow types such as {value.dtype}. Use the full range.")
     if not all(map(np.size, value._leaves)) or (isinstance(value, QTensor) and not value.size):
@@ -79,7 +81,7 @@ def as_encoding(name: str, value: Any, version: str) -> Encoding:
         _axis=inputs,
         _block_size=sizes[inputs] if inputs in axes else shape[inputs],
         _multiplier=per_channel(multipliers[0]) if multipliers else None,
-        _multiplier_bits=grid.multiplier_bits,
+        _multiplier_bits=int(grid.multiplier_type),
     )
 
 

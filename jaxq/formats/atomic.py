@@ -1,10 +1,10 @@
-"""Writing a file so that a failure, or a kill, leaves the earlier one whole."""
+"""Writing files so that a failure, or a kill, leaves the earlier ones whole."""
 
 import contextlib
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import TypeAlias
 
@@ -41,3 +41,39 @@ def replacing(path: Path) -> Iterator[Path]:
                     os.chown(draft, *owner)
         shutil.copymode(target if target.exists() else fresh, draft)
         os.replace(draft, target)
+
+
+@contextlib.contextmanager
+def replacing_files(folder: Path, is_replaced: Callable[[str], bool], entries: Collection[str]) -> Iterator[Path]:
+    """A folder of drafts that belong together. Once all are on disk they move in, and the files they outdate go.
+
+    Readers start from one of `entries`. Those leave first and come last, so that old and new never open as one. A
+    failure moves all back, and a kill between the renames leaves both sets in the hidden folder of drafts.
+    """
+    if folder.exists() and not folder.is_dir():
+        raise ValueError(f"{folder} is a file. Pass the name of a folder.")
+    is_new = not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    scratch, moved = Path(tempfile.mkdtemp(prefix=".jaxq-draft-", dir=folder)), list[tuple[Path, Path]]()
+    try:
+        (new := scratch / "new").mkdir()
+        (old := scratch / "old").mkdir()
+        yield new
+        (fresh := scratch / "fresh").touch()  # shows what the umask gives a new file
+        for draft in new.iterdir():
+            with draft.open("rb+") as file:
+                os.fsync(file.fileno())
+            shutil.copymode(fresh, draft)
+        arriving = sorted((path.name for path in new.iterdir()), key=entries.__contains__)
+        leaving = [path.name for path in folder.iterdir() if path.name in arriving or is_replaced(path.name)]
+        moves = [(folder / name, old / name) for name in sorted(leaving, key=entries.__contains__, reverse=True)]
+        for move in moves + [(new / name, folder / name) for name in arriving]:
+            moved.append(move)
+            os.replace(*move)
+    except BaseException:
+        for source, target in reversed(moved):
+            if not os.path.lexists(source):
+                os.replace(target, source)
+        shutil.rmtree(folder if is_new and os.listdir(folder) == [scratch.name] else scratch)
+        raise
+    shutil.rmtree(scratch)

@@ -44,3 +44,10 @@ def from_stream(stream: np.ndarray, count: int, bits: int, storage: np.dtype) ->
             code |= groups[:, byte + 1] << (8 - shift)
         codes[:, i] = bit_field(code.view(storage), 0, bits, storage.kind == "i")
     return codes.reshape(-1)[:count]
+
+
+def from_rows(words: np.ndarray, bits: int) -> np.ndarray:
+    """The unsigned fields of a matrix in which each row is a stream of its own. A row may end with spare ones."""
+    raw = np.ascontiguousarray(words).view(np.uint8)
+    raw = np.pad(raw, ((0, 0), (0, -raw.shape[1] % bits))) if 8 % bits else raw
+    return from_stream(raw.reshape(-1), raw.size * 8 // bits, bits, np.dtype(np.uint8)).reshape(len(raw), -1)

@@ -2,6 +2,7 @@
 
 import contextlib
 import numbers
+import re
 import reprlib
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
@@ -43,6 +44,27 @@ def field(entry: Any, key: str, kind: type[T]) -> T:
     if type(value) is not kind:
         raise ValueError(f"{key!r} must be {_KINDS[kind]}, got {brief.repr(value)}.")
     return value
+
+
+def one_of(entry: Any, key: str, options: Mapping[Any, T]) -> T:
+    """What `options` has for `entry[key]`."""
+    if isinstance(value := present(entry, key), list | dict) or value not in options:
+        raise ValueError(f"{key!r} must be one of {', '.join(map(repr, options))}, got {brief.repr(value)}.")
+    return options[value]
+
+
+def pair_of_sizes(entry: Any, key: str) -> tuple[int, int]:
+    sizes = [field({key: size}, key, int) for size in field(entry, key, list)]
+    if len(sizes) != 2 or min(sizes) < 1:
+        raise ValueError(f"{key!r} must give a positive size for the outputs and the inputs, got {brief.repr(sizes)}.")
+    return sizes[0], sizes[1]
+
+
+def pattern(text: str) -> re.Pattern[str]:
+    try:
+        return re.compile(text)
+    except re.error as error:
+        raise ValueError(f"{brief.repr(text)} is no regular expression: {error}.") from None
 
 
 def as_floats(values: Any, name: str) -> np.ndarray:

@@ -10,7 +10,7 @@ import numpy as np
 from jaxq.core import checks
 from jaxq.core.granularity import Shape
 from jaxq.core.grid import Grid
-from jaxq.core.scales import TwoLevelScales
+from jaxq.core.two_level import multipliers_of
 
 VERSIONS = "1", "2"  # a file gets the first that can say what it holds
 METADATA_KEY = "jaxq"  # the only one: safetensors writes several in a random order
@@ -61,6 +61,11 @@ def _key_of(entry: Any) -> Any:
     return next((getattr(entry, name) for name in ("key", "name", "idx") if hasattr(entry, name)), str(entry))
 
 
+def check_order(indices: np.ndarray, axis: int) -> None:
+    if indices.dtype != np.int32 or (np.moveaxis(np.sort(indices, axis), axis, -1) != range(indices.shape[axis])).any():
+        raise ValueError("an act-order must hold each index once, as int32.")
+
+
 def check_grid(grid: Grid, of_tensor: bool) -> None:
     """Run on both sides, so that what was saved loads.
 
@@ -75,8 +80,8 @@ def check_grid(grid: Grid, of_tensor: bool) -> None:
                 "Leave QTensors out when casting a tree."
             )
         checks.as_scale(scale, "scale", wait=True)
-        checks.check_codes(zero_point, grid.dtype, "zero_point")
+        checks.as_zero_point(zero_point, grid.dtype, "zero_point", wait=True)
     if grid.multiplier is not None:
         if grid.multiplier.dtype not in (np.uint8, np.uint16):
             raise ValueError(f"multipliers must be uint8 or uint16, got {grid.multiplier.dtype}.")
-        TwoLevelScales(grid.multiplier_bits).check(grid.dtype, np.asarray(grid.multiplier), zero_point)
+        multipliers_of(grid.multiplier_type).check(grid.dtype, np.asarray(grid.multiplier), zero_point)

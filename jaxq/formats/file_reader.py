@@ -16,18 +16,21 @@ import numpy as np
 from jax import Array, lax
 
 from jaxq.core import checks, granularity
+from jaxq.core.act_order import Order
 from jaxq.core.element import element_of
 from jaxq.core.granularity import Blocks, Granularity, Shape
 from jaxq.core.grid import LEAF_NAMES, Grid
 from jaxq.core.packing import Packing, pack_codes
 from jaxq.core.qparams import QParams, QParamsStatic, unflatten_qparams
-from jaxq.core.qtensor import QTensor, assemble
-from jaxq.core.qtype import QType
+from jaxq.core.qtensor import QTensor, assemble, with_order
+from jaxq.core.qtype import FLOAT_TYPES, QType
 from jaxq.core.scales import as_scale_dtype
+from jaxq.core.two_level import BYTE_MULTIPLIERS
 from jaxq.formats import file_format
 from jaxq.formats.bitstream import from_stream, stream_bytes
-from jaxq.formats.fields import brief, field, naming, present
+from jaxq.formats.fields import brief, field, naming, one_of, present
 from jaxq.formats.file_format import SCALARS, Keys, Node, check_grid, children_of, describe, is_key
+from jaxq.formats.safetensors_file import aligned_empty, to_device
 
 Loader: TypeAlias = Callable[[], Any]
 
@@ -47,7 +50,7 @@ class Tensor:
     crc32: int
 
     def read(self) -> np.ndarray:
-        array = _aligned_empty(self.shape, self.dtype)
+        array = aligned_empty(self.shape, self.dtype)
         list(self.fill([array.reshape(-1).view(np.uint8)]))
         return array
 
@@ -100,12 +103,12 @@ class Reader:
         if kind == "key":
             wrap = functools.partial(jax.random.wrap_key_data, impl=field(node, "impl", str))
             _match_array(like, jax.eval_shape(wrap, jax.ShapeDtypeStruct(data.shape, data.dtype)))
-            return lambda: wrap(_to_device(data.read()))
+            return lambda: wrap(to_device(data.read()))
         _match_array(like, data)
         if kind == "numpy":
             return data.read
         weak = field(node, "weak", bool)
-        return lambda: _weakly_typed(data.read()) if weak else _to_device(data.read())
+        return lambda: _weakly_typed(data.read()) if weak else to_device(data.read())
 
     def _qtensor(self, node: Node, like: Any) -> Loader:
         grid = self._grid(node)
@@ -119,6 +122,11 @@ class Reader:
         if (codes.dtype, codes.shape) != (stream if dtype.bits < 8 else (element_of(dtype).storage, shape)):
             raise ValueError(f"{codes.dtype}{list(codes.shape)} cannot be the codes of {dtype}{list(shape)}.")
         packing = _packing(node, shape, dtype)
+        axis, order = (field(node, "order_axis", int), self._tensor(node, "order")) if "order" in node else (0, None)
+        if order and not (
+            -len(shape) <= axis < 0 and granularity.fits(order.shape, (), shape) and order.shape[axis] == shape[axis]
+        ):
+            raise ValueError(f"an act-order of shape {order.shape} does not fit axis {axis} of the shape {shape}.")
         fits = isinstance(like, QTensor) and (like.dtype, like.shape) == (dtype, shape)
         _match(like, f"a QTensor of {dtype}{list(shape)}", fits)
 
@@ -128,14 +136,18 @@ class Reader:
                 stored = _read_stream(codes, shape, dtype, packing)
             else:
                 checks.check_codes(stored := codes.read(), dtype, "int_repr")
-            return assemble(_to_device(stored), loaded, None, packing)
+            q = assemble(to_device(stored), loaded, None, packing)
+            if order is None:
+                return q
+            file_format.check_order(indices := order.read(), axis)
+            return with_order(q, Order(axis, to_device(indices)))
 
         return load
 
     def _qparams(self, node: Node, like: Any) -> Loader:
         grid = self._grid(node)
         named = Granularity(_integers(field(node, "axes", list)), grid.blocks)
-        static = QParamsStatic(grid.dtype, named, field(node, "aligned", bool), grid.multiplier_bits, grid.scale_dtype)
+        static = QParamsStatic(grid.dtype, named, field(node, "aligned", bool), grid.multiplier_type, grid.scale_dtype)
         _match(like, f"QParams of {grid.dtype}", isinstance(like, QParams) and like.dtype == grid.dtype)
         return lambda: unflatten_qparams(static, _read_grid(grid, of_tensor=False).leaves)
 
@@ -143,9 +155,11 @@ class Reader:
         """Its leaves are Tensors, for `_read_grid`."""
         saved, bits = field(node, "type", dict), field(node, "multiplier_bits", int)
         dtype = QType(field(saved, "bits", int), field(saved, "signed", bool), field(saved, "narrow", bool))
-        leaves = [self._tensor(node, name) for name in LEAF_NAMES[: 3 if bits else 2]]
+        dtype = one_of(node, "float_type", FLOAT_TYPES) if "float_type" in node else dtype
+        kind = one_of(node, "multiplier_type", {x: x for x in BYTE_MULTIPLIERS}) if "multiplier_type" in node else bits
+        leaves = [self._tensor(node, name) for name in LEAF_NAMES[: 3 if kind else 2]]
         named = file_format.dtype_named(field(node, "scale_dtype", str)) if "scale_dtype" in node else None
-        return Grid.from_leaves(leaves, dtype, _blocks(node), bits, as_scale_dtype(named))
+        return Grid.from_leaves(leaves, dtype, _blocks(node), kind, as_scale_dtype(named))
 
     def _tensor(self, node: Node, key: str) -> Tensor:
         saved = field(node, key, dict)
@@ -253,7 +267,7 @@ def _packing(node: Node, shape: Shape, dtype: QType) -> Packing | None:
 def _read_grid(grid: Grid, of_tensor: bool) -> Grid:
     grid = jax.tree.map(Tensor.read, grid)
     check_grid(grid, of_tensor)
-    return grid.map(_to_device)
+    return grid.map(to_device)
 
 
 def _read_stream(stream: Tensor, shape: Shape, dtype: QType, packing: Packing | None) -> np.ndarray:
@@ -266,7 +280,7 @@ def _read_stream(stream: Tensor, shape: Shape, dtype: QType, packing: Packing | 
             row = math.prod(shape[packing.axis :][1:])
         elif math.prod(packing.flattened) < size:  # each row is packed alone
             row, row_packing = math.prod(packing.flattened), Packing(flattened=(math.prod(packing.flattened),))
-    result = _aligned_empty(held.shape, held.dtype)
+    result = aligned_empty(held.shape, held.dtype)
     step = 8 * max(row, 1) * max(CHUNK_CODES // (8 * max(row, 1)), 1)  # eight rows end on a whole byte
     counts = [min(step, size - start) for start in range(0, size, step)]
     done = 0
@@ -281,21 +295,9 @@ def _read_stream(stream: Tensor, shape: Shape, dtype: QType, packing: Packing | 
     return result
 
 
-def _aligned_empty(shape: Shape, dtype: np.dtype) -> np.ndarray:
-    """Memory that JAX's CPU back end takes over without a copy."""
-    size = math.prod(shape) * dtype.itemsize
-    raw = np.empty(size + 64, np.uint8)
-    return raw[-raw.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
-
-
-def _to_device(array: np.ndarray) -> Any:
-    """64-bit values stay in NumPy where JAX would narrow them."""
-    return jax.device_put(array) if jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype else array
-
-
 def _weakly_typed(array: np.ndarray) -> Array | np.ndarray:
     """Like `jnp.asarray(0.5)`, which does not widen the bfloat16 array that it multiplies."""
     weak = jax.numpy.asarray(array.dtype.type(0).item())
     if weak.dtype != array.dtype:
-        return _to_device(array)
+        return to_device(array)
     return jax.vmap(lambda value: lax.full_like(weak, value))(array.reshape(-1)).reshape(array.shape)

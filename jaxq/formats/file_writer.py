@@ -12,7 +12,7 @@ import numpy as np
 from jaxq.core import checks
 from jaxq.core.grid import LEAF_NAMES, Grid
 from jaxq.core.qparams import QParams
-from jaxq.core.qtensor import QTensor, codes_of, grid_of, packing_of
+from jaxq.core.qtensor import QTensor, as_sorted, codes_of, grid_of, order_of, packing_of
 from jaxq.core.scales import scale_dtype_of
 from jaxq.formats import file_format
 from jaxq.formats.bitstream import to_stream
@@ -81,6 +81,10 @@ class Writer:
         )
 
     def _qtensor(self, q: QTensor, keys: Keys) -> Node:
+        if (order := order_of(q)) is not None:
+            file_format.check_order(on_host(order.indices), order.axis)
+            indices, self.version = self._tensor(order.indices, (*keys, "order")), 2
+            return self._qtensor(as_sorted(q), keys) | {"order_axis": order.axis, "order": indices}
         grid, packing, codes = grid_of(q), packing_of(q), on_host(codes_of(q))
         checks.check_codes(codes, q.dtype, "int_repr")
         stored = to_stream(codes, q.dtype.bits)
@@ -95,15 +99,19 @@ class Writer:
         return {"kind": "qparams", "axes": axes, "blocks": blocks, "aligned": laid_out} | self._grid(qparams, keys)
 
     def _grid(self, value: QTensor | QParams, keys: Keys) -> Node:
-        leaves, bits = list(map(on_host, value._leaves)), value._static.multiplier_bits
+        leaves, kind = list(map(on_host, value._leaves)), value._static.multiplier_type
         scale_dtype = scale_dtype_of(leaves[0]) if isinstance(value, QTensor) else value._static.scale_dtype
-        check_grid(Grid.from_leaves(leaves, value.dtype, (), bits, scale_dtype), of_tensor=isinstance(value, QTensor))
+        check_grid(Grid.from_leaves(leaves, value.dtype, (), kind, scale_dtype), of_tensor=isinstance(value, QTensor))
         dtype = {"bits": value.dtype.bits, "signed": value.dtype.signed, "narrow": value.dtype.narrow}
-        tensors = {name: self._tensor(leaf, (*keys, name)) for name, leaf in zip(LEAF_NAMES, leaves)}
-        node = {"type": dtype, "multiplier_bits": bits} | tensors
-        if scale_dtype is not None:
-            node["scale_dtype"], self.version = scale_dtype.name, 2
-        return node
+        node = {"type": dtype, "multiplier_bits": 8 if isinstance(kind, str) else kind}
+        node |= {name: self._tensor(leaf, (*keys, name)) for name, leaf in zip(LEAF_NAMES, leaves)}
+        newer = {
+            "float_type": None if value.dtype.is_integer else str(value.dtype),
+            "multiplier_type": kind if isinstance(kind, str) else None,
+            "scale_dtype": None if scale_dtype is None else scale_dtype.name,
+        }
+        self.version = 2 if any(newer.values()) else self.version
+        return node | {key: name for key, name in newer.items() if name}
 
     def _tensor(self, value: Any, keys: Keys) -> Node:
         array = on_host(value)

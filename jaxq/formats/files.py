@@ -1,14 +1,10 @@
 """Saving and loading trees of tensors. docs/files.md specifies the format."""
 
-import io
 import json
-from pathlib import Path
 from typing import Any
 
-import safetensors
-import safetensors.numpy
-
 from jaxq.core.warn import warn
+from jaxq.formats import safetensors_file
 from jaxq.formats.atomic import FilePath, as_path, replacing
 from jaxq.formats.fields import brief, naming
 from jaxq.formats.file_format import METADATA_KEY, VERSIONS, checksum
@@ -38,11 +34,8 @@ def save(path: FilePath, tree: Any) -> None:
             "take that from like. To save a dataclass's fields, register it with jax.tree_util.register_dataclass."
         )
     with replacing(path) as draft:
-        try:
-            metadata = {METADATA_KEY: f"{writer.version} {checksum(manifest)} {manifest}"}
-            safetensors.numpy.save_file(writer.tensors, draft, metadata)
-        except safetensors.SafetensorError as error:
-            raise OSError(f"{path}: could not be written ({error}).") from None
+        metadata = {METADATA_KEY: f"{writer.version} {checksum(manifest)} {manifest}"}
+        safetensors_file.write(draft, writer.tensors, metadata, path)
 
 
 def load(path: FilePath, like: Any = None) -> Any:
@@ -56,7 +49,7 @@ def load(path: FilePath, like: Any = None) -> Any:
     """
     path = as_path(path)
     with path.open("rb") as file, naming(str(path)):
-        header = _read_header(path, file)
+        header = safetensors_file.read_header(path, file, "Check that jaxq.save wrote it and that it was copied whole.")
         manifest = _manifest(header.pop("__metadata__", None) or {})
         reader = Reader(file, header, file.tell())
         try:
@@ -70,23 +63,12 @@ def load(path: FilePath, like: Any = None) -> Any:
             raise ValueError(f"the file is inconsistent: {error}") from None
 
 
-def _read_header(path: Path, file: io.BufferedReader) -> dict[str, Any]:
-    # The library checks every size and offset against the file's length, and we read the bytes. Its "pread" back end
-    # would hold the largest tensor twice: it reads even a slice whole, into memory that JAX copies to align it.
-    try:
-        with safetensors.safe_open(path, "numpy"):
-            pass
-    except (safetensors.SafetensorError, OSError) as error:
-        raise ValueError(
-            f"this file is truncated, or is not a safetensors file ({error}). It starts with {file.read(24)!r}. "
-            "Check that jaxq.save wrote it and that it was copied whole."
-        ) from None
-    return json.loads(file.read(int.from_bytes(file.read(8), "little")))
-
-
 def _manifest(metadata: dict[str, str]) -> str:
     if METADATA_KEY not in metadata:
-        raise ValueError("this is a safetensors file, but jaxq.save did not write it. Use safetensors' load_file.")
+        raise ValueError(
+            "this is a safetensors file, but jaxq.save did not write it. Use safetensors' load_file, "
+            "or jaxq.hf.load for a checkpoint's folder."
+        )
     version, _, rest = metadata[METADATA_KEY].partition(" ")
     if version not in VERSIONS:
         raise ValueError(

@@ -12,14 +12,23 @@ from jaxq.core.packing import Packing
 from jaxq.core.provenance import Provenance
 from jaxq.core.qparams import QParams, QParamsStatic
 from jaxq.core.qtensor import QTensor, QTensorStatic
-from jaxq.core.qtype import QType
+from jaxq.core.qtype import FLOAT_TYPES, QType
 from jaxq.core.scales import as_scale_dtype
 
 # Exported files hold these names and the order of the fields below, so neither may change.
 
 
 def _dumps(dtype: QType, *fields: Any) -> bytes:
-    return json.dumps([[dtype.bits, dtype.signed, dtype.narrow], *fields]).encode()
+    named = [dtype.bits, dtype.signed, dtype.narrow] if dtype.is_integer else str(dtype)
+    return json.dumps([named, *fields]).encode()
+
+
+def _qtype(named: Any) -> QType:
+    return FLOAT_TYPES[named] if isinstance(named, str) else QType(*named)
+
+
+def _dump_qtensor(static: QTensorStatic) -> bytes:
+    return _dumps(*static[:4], *([] if static.order_axis is None else [static.order_axis]))
 
 
 def _as_tuples(value: Any) -> Any:
@@ -27,9 +36,9 @@ def _as_tuples(value: Any) -> Any:
 
 
 def _qtensor_static(data: bytes) -> QTensorStatic:
-    dtype, blocks, multiplier_bits, packing = _as_tuples(json.loads(data))
+    dtype, blocks, multiplier_type, packing, *order_axis = _as_tuples(json.loads(data))
     made = Provenance(None, (), False) if blocks or packing else None
-    return QTensorStatic(QType(*dtype), blocks, multiplier_bits, packing and Packing(*packing), made)
+    return QTensorStatic(_qtype(dtype), blocks, multiplier_type, packing and Packing(*packing), made, *order_axis)
 
 
 def _dump_qparams(static: QParamsStatic) -> bytes:
@@ -38,15 +47,15 @@ def _dump_qparams(static: QParamsStatic) -> bytes:
 
 
 def _qparams_static(data: bytes) -> QParamsStatic:
-    dtype, granularity, laid_out, multiplier_bits, *named = _as_tuples(json.loads(data))
+    dtype, granularity, laid_out, multiplier_type, *named = _as_tuples(json.loads(data))
     scale_dtype = as_scale_dtype(named[0] if named else None)
-    return QParamsStatic(QType(*dtype), Granularity(*granularity), laid_out, multiplier_bits, scale_dtype)
+    return QParamsStatic(_qtype(dtype), Granularity(*granularity), laid_out, multiplier_type, scale_dtype)
 
 
 jax.export.register_pytree_node_serialization(
     QTensor,
     serialized_name="jaxq.QTensor",
-    serialize_auxdata=lambda static: _dumps(static.dtype, static.blocks, static.multiplier_bits, static.packing),
+    serialize_auxdata=_dump_qtensor,
     deserialize_auxdata=_qtensor_static,
 )
 jax.export.register_pytree_node_serialization(

@@ -16,6 +16,8 @@ from jaxq.formats.layouts import as_shape
 def to_onnx_bytes(q: QTensor) -> bytes:
     """The codes as an ONNX tensor's `raw_data`: row-major, little-endian, the first in the lowest bits.
 
+    Float8 and float4 are their bit patterns. ONNX has no NF4, whose codes are then a UINT4 tensor.
+
     >>> jaxq.to_onnx_bytes(jaxq.QTensor([-3, 5, -8], 1.0, dtype=jaxq.qint4)).hex(" ")
     '5d 08'
     """

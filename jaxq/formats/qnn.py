@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxq.core.granularity import Shape, block_count
 from jaxq.core.qparams import QParams
-from jaxq.core.qtype import QType, QTypeLike, as_qtype
+from jaxq.core.qtype import QType, QTypeLike, as_integer_type
 from jaxq.core.warn import warn
 from jaxq.formats import layouts
 from jaxq.formats.fields import as_integers, as_scales, brief, naming
@@ -40,7 +40,7 @@ class Encoding:
         with naming(type(self).__name__):
             if per_tap not in (None, False, True):
                 raise TypeError(f"per_tap must be True, False or None, got {brief.repr(per_tap)}.")
-            shape, dtype = layouts.as_shape(shape), self._code_type(as_qtype(dtype))
+            shape, dtype = layouts.as_shape(shape), self._code_type(as_integer_type(dtype))
             if isinstance(self, BlockwiseExpansion):
                 return self._expansion(shape, dtype, per_tap)
             return self._qparams(shape, dtype)

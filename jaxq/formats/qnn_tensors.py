@@ -11,8 +11,8 @@ from jaxq.core.granularity import Shape, block_count, block_sizes
 from jaxq.core.grid import Grid
 from jaxq.core.packing import bit_field
 from jaxq.core.qtensor import QTensor, grid_of
-from jaxq.core.qtype import as_qtype
-from jaxq.core.scales import TwoLevelScales
+from jaxq.core.qtype import as_integer_type
+from jaxq.core.two_level import IntegerMultipliers
 from jaxq.formats import layouts
 from jaxq.formats.fields import naming
 from jaxq.formats.qnn import (
@@ -45,7 +45,7 @@ def from_encoding(int_repr: ArrayLike, encoding: Encoding, *, per_tap: bool | No
         return codes
     if isinstance(int_repr, list | tuple):
         raise TypeError("int_repr must be an array, whose type gives the sign. Write np.array(codes, np.int8).")
-    container = as_qtype(codes.dtype, "int_repr's type, which gives the sign,")
+    container = as_integer_type(codes.dtype, "int_repr's type, which gives the sign,")
     qparams = encoding.qparams(codes.shape, container, per_tap=per_tap)
     bits, spare = qparams.dtype.bits, jnp.iinfo(codes.dtype).bits - qparams.dtype.bits
     values = checks.readable(codes, wait=True) if isinstance(encoding, BlockwiseExpansion) else None
@@ -68,6 +68,8 @@ def to_encoding(q: QTensor | ArrayLike) -> Encoding:
         return Undefined()
     grid = grid_of(q).widened()
     with naming(f"No QNN encoding fits {q.dtype}{list(q.shape)}, {grid.describe()}"):
+        if not q.dtype.is_integer:
+            raise ValueError("its encodings are for integers. Requantize it to jaxq.qint8 or its kin.")
         scale, offset = layouts.on_host(grid.scale), -layouts.on_host(grid.zero_point).astype(np.int64)
         if grid.multiplier is not None:
             return _expansion(grid, q.shape)
@@ -91,8 +93,8 @@ def to_encoding(q: QTensor | ArrayLike) -> Encoding:
 
 def _expansion(grid: Grid, shape: Shape) -> BlockwiseExpansion:
     scale, zero_point, multiplier = map(layouts.on_host, grid.leaves)
-    dtype, bits = grid.dtype, grid.multiplier_bits
-    TwoLevelScales(bits).check(dtype, multiplier, zero_point)
+    dtype, bits = grid.dtype, int(grid.multiplier_type)
+    IntegerMultipliers(bits).check(dtype, multiplier, zero_point)
     if dtype.bits + bits not in (8, 16):
         raise ValueError(
             f"QNN expands to exactly 8 or 16 bits, not {dtype.bits + bits}. "

@@ -142,11 +142,11 @@ def _combine(terms: list[tuple[int, Array]]) -> Array:
     return high * 2.0**24 + jnp.bitwise_and(low, 2**24 - 1).astype(jnp.float32)
 
 
-def blocked_product(a: Matrix, b: Matrix, block: int, byte_product: ByteProduct) -> Array:
-    """An exact sum per block of the depth, scaled and added in float32."""
+def blocked_product(a: Matrix, b: Matrix, block: int, sums: Callable[[Matrix, Matrix], Array]) -> Array:
+    """The `sums` of each block of the depth, scaled and added in float32."""
 
     def scaled(a: Matrix, b: Matrix) -> Array:
-        total = exact_product(a, b, byte_product)
+        total = sums(a, b)
         total = total if a.scale is None else total * a.scale
         return total if b.scale is None else total * b.as_columns(b.scale)
 

@@ -123,7 +123,9 @@ def stacked_dot(x: Array, w: Array, depth_axis: int, dtype: Any = jnp.float32, f
     """
     stack = tuple(range(x.ndim - 2))
     dimensions = ((x.ndim - 1,), (w.ndim + depth_axis,)), (stack, stack)
-    precision = lax.Precision.HIGHEST if full_precision and x.dtype == jnp.float32 else None
+    # For float8, anything less lets cuBLAS keep its sums in fewer bits.
+    has_a_choice = x.dtype in (jnp.float32, jnp.float8_e4m3fn, jnp.float8_e5m2)
+    precision = lax.Precision.HIGHEST if full_precision and has_a_choice else None
     return lax.dot_general(x, w, dimensions, precision, dtype)
 
 

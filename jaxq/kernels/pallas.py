@@ -43,7 +43,9 @@ def kernels_for(x: Array, w: Matrix) -> dict[str, Callable[[Array, Matrix], Arra
     on_one_device = all(mesh.size <= 1 and not mesh.manual_axes for mesh in meshes)
     fixed = not is_symbolic(*x.shape, w.rows)
     few_half_rows = fixed and len(x) == 1 and x.shape[1] <= _MOST_ROWS and x.dtype in HALF_PRECISION
-    bytes_or_nibbles = w.dtype.bits <= 8 and (w.packed_axis is None or w.per_byte(w.depth_axis) == 2)
+    bytes_or_nibbles = (
+        w.dtype.is_integer and w.dtype.bits <= 8 and (w.packed_axis is None or w.per_byte(w.depth_axis) == 2)
+    )
     if not (_setting.value and on_one_device and few_half_rows and bytes_or_nibbles and w.scale is not None):
         return {}
 

@@ -1,5 +1,6 @@
 """Which implementation each platform gets. Every implementation runs on every platform, so tests can try them all."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -11,7 +12,7 @@ from jax.custom_batching import custom_vmap
 
 from jaxq.core.rounding import rounding_barrier
 from jaxq.core.sizes import is_symbolic
-from jaxq.kernels import integer, pallas, weight_only_accelerator, weight_only_cpu
+from jaxq.kernels import integer, pallas, small_float, weight_only_accelerator, weight_only_cpu
 from jaxq.kernels.devices import may_be_split
 from jaxq.kernels.matrix import Matrix
 
@@ -23,6 +24,10 @@ def cpu_integer_product(x: Matrix, w: Matrix) -> Array:
     if x.scale is None and w.scale is None:
         return integer.exact_product(x, w, integer.cpu_byte_product)
     # Block scales make the sum a float one anyway, and short integer dots are several times slower here.
+    return _cpu_float_product(x, w)
+
+
+def _cpu_float_product(x: Matrix, w: Matrix) -> Array:
     return weight_only_cpu.cpu_product(x.values(), w)
 
 
@@ -32,7 +37,8 @@ def accelerator_integer_product(x: Matrix, w: Matrix) -> Array:
     block = math.gcd(*(m.block for m in (x, w) if m.scale is not None))
     if block < weight_only_accelerator.SHORTEST_DOT:
         return weight_only_accelerator.float32_product(x.values(), w)
-    return integer.blocked_product(x, w, block, integer.aligned_byte_product)
+    sums = functools.partial(integer.exact_product, byte_product=integer.aligned_byte_product)
+    return integer.blocked_product(x, w, block, sums)
 
 
 def choose(*args: Any, cpu: Callable[..., T], accelerator: Callable[..., T], **by_platform: Callable[..., T]) -> T:
@@ -63,6 +69,10 @@ def in_cached_batches(fn: Callable[[Array], Array], x: Array, scratch_bytes: int
 @custom_vmap
 def product(x: Matrix | Array, w: Matrix) -> Array:
     """`x`, shaped `[stack, m, depth]`, times `w`: float32 `[stack, m, rows]`. It has no gradient."""
+    if isinstance(x, Matrix) and not (x.dtype.is_integer and w.dtype.is_integer):
+        return choose(
+            x, w, cpu=_cpu_float_product, cuda=small_float.cuda_product, accelerator=small_float.accelerator_product
+        )
     if isinstance(x, Matrix):
         return choose(x, w, cpu=cpu_integer_product, accelerator=accelerator_integer_product)
     in_xla = {

@@ -10,7 +10,7 @@ import math
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxq.core.element import element_of
+from jaxq.core.element import FloatElement, IntegerElement, element_of
 from jaxq.core.granularity import block_count, split_axis, spread
 from jaxq.core.packing import field
 from jaxq.core.rounding import widen
@@ -28,19 +28,38 @@ _FEWEST_SUMS = 2**15  # with fewer, most of the card would be idle
 def cuda_product(x: Array, w: Matrix) -> Array:
     if is_symbolic(w.depth, w.rows):
         return dot_product(x, w)
-    size = math.gcd(w.depth if w.scale is None else w.block, _LONGEST_RUN * w.per_byte(w.depth_axis))
     needs_more_than_a_cast = w.scale is not None or w.packed_axis is not None
     # One row of `[out, in]` gains nothing from a dot, for which XLA before 0.12 copies a layer out of its stack.
     most_rows = _REDUCED_ROWS if needs_more_than_a_cast else int(w.depth_axis == -1)
-    if not is_symbolic(x.shape[1]) and x.shape[1] <= most_rows and size >= SHORTEST_DOT:
-        return _reduction(widen(x), w, size)
+    if size := run_length(x.shape[1], w, reduced_rows(w) if _has_no_cast(w) else most_rows):
+        return reduction(widen(x), w, size)
     return dot_product(x, w, on_cuda=True)
+
+
+def _has_no_cast(w: Matrix) -> bool:
+    """XLA fuses none from float4 into a dot, and NF4 is a table."""
+    return w.dtype.bits == 4 and not w.dtype.is_integer
+
+
+def reduced_rows(w: Matrix) -> int:
+    """The most rows that `reduction` takes if a dot would need the weights written out. `[in, out]` writes its sums."""
+    return SHORTEST_DOT if w.depth_axis == -1 else _REDUCED_ROWS
+
+
+def run_length(rows: int, w: Matrix, most_rows: int) -> int:
+    """How many weights share a partial sum in `reduction`, or 0 if that does not suit this product."""
+    if is_symbolic(rows, w.depth, w.rows) or rows > most_rows:
+        return 0
+    size = math.gcd(w.depth if w.scale is None else w.block, _LONGEST_RUN * w.per_byte(w.depth_axis))
+    return size if size >= SHORTEST_DOT else 0
 
 
 def dot_product(x: Array, w: Matrix, on_cuda: bool = False) -> Array:
     if w.dtype.bits > 8:  # only float32 holds such codes
         return float32_product(x, w)
     x = x if x.dtype in HALF_PRECISION else widen(x)
+    if _has_no_cast(w):
+        return float32_product(x, w) if w.scale is None else _dequantized(x, w)
     if w.scale is not None and not at_most(x.shape[1], max(SHORTEST_DOT, w.block // 2)):
         return _dequantized(x, w)  # a sum per block would take more bytes than this copy of the weights
     if w.scale is not None and w.block < SHORTEST_DOT:
@@ -58,7 +77,8 @@ def _dequantized(x: Array, w: Matrix) -> Array:
     if x.dtype != jnp.float16:
         return stacked_dot(x, w.values().astype(x.dtype), w.depth_axis, full_precision=False)
     # float16 has a narrow range, so each row's largest weights are brought just under its top.
-    unit = clamp_scale(abs(w.scale).max(w.depth_axis, keepdims=True)) / 2 ** (15 - w.dtype.bits)
+    bits = w.dtype.bits if w.dtype.is_integer else math.frexp(element_of(w.dtype).largest)[1]
+    unit = clamp_scale(abs(w.scale).max(w.depth_axis, keepdims=True)) / 2 ** (15 - bits)
     values = dataclasses.replace(w, scale=w.scale / unit).values()
     return stacked_dot(x, values.astype(x.dtype), w.depth_axis) * w.as_columns(unit)
 
@@ -66,7 +86,10 @@ def _dequantized(x: Array, w: Matrix) -> Array:
 def _dot_per_block(x: Array, w: Matrix, on_cuda: bool) -> Array:
     """The dots read the codes themselves, which every float type holds exactly. No blocks count as one."""
     size = w.depth if w.scale is None or at_most(w.depth, w.block) else w.block
-    if on_cuda and w.packed_axis == w.depth_axis == -1 and w.per_byte(-1) == 2 and w.depth % size == 0:
+    element, zero_point = element_of(w.dtype), None
+    if isinstance(element, FloatElement):
+        codes = lax.bitcast_convert_type(split_axis(w.codes, w.depth_axis, size), element.float_type)
+    elif on_cuda and w.packed_axis == w.depth_axis == -1 and w.per_byte(-1) == 2 and w.depth % size == 0:
         stored, zero_point = (w.codes, w.zero_point) if w.dtype.signed else (w.codes ^ 0x88, w.zero_point - 8)
         codes = lax.bitcast_convert_type(stored, jnp.int4).reshape(*stored.shape[:2], -1, size)
     else:
@@ -80,15 +103,15 @@ def _dot_per_block(x: Array, w: Matrix, on_cuda: bool) -> Array:
 
     x, codes = split_axis(x, -1, size).swapaxes(1, 2), jnp.moveaxis(codes, w.depth_axis - 1, 1)
     sums = stacked_dot(x, codes.astype(x.dtype), w.depth_axis, full_precision=False)
-    # The select keeps an infinite input from becoming NaN.
-    offset = widen(x).sum(-1, keepdims=True) * per_sum(zero_point).astype(jnp.float32)
-    sums -= jnp.where(per_sum(zero_point) == 0, 0, offset)
+    if zero_point is not None:  # the select keeps an infinite input from becoming NaN
+        offset = widen(x).sum(-1, keepdims=True) * per_sum(zero_point).astype(jnp.float32)
+        sums -= jnp.where(per_sum(zero_point) == 0, 0, offset)
     return (sums if w.scale is None else sums * per_sum(w.scale)).sum(1)
 
 
-def _reduction(x: Array, w: Matrix, size: int) -> Array:
+def reduction(x: Array, w: Matrix, size: int) -> Array:
     """One kernel that dequantizes in registers and keeps a sum for each row of `x`. `size` divides the block size."""
-    (stack, m, _), axis = x.shape, w.depth_axis
+    (stack, m, _), axis, element = x.shape, w.depth_axis, element_of(w.dtype)
     along, across = w.per_byte(axis), w.per_byte(w.row_axis)
     while axis == -2 and size > SHORTEST_DOT and m * w.rows * w.depth < size * _FEWEST_SUMS:
         size //= 2
@@ -105,7 +128,10 @@ def _reduction(x: Array, w: Matrix, size: int) -> Array:
         grid, codes = w.field(index) if across > 1 else w, stored
         if w.packed_axis is not None:  # in 8-bit lanes, which a GPU's compiler takes for cheap enough to fuse
             codes = field(lax.bitcast_convert_type(stored, jnp.int8) if w.dtype.signed else stored, w.dtype, index)
-        whole = element_of(w.dtype).decode(codes, per_run(grid.zero_point))
+        if isinstance(element, IntegerElement) or not _has_no_cast(w):
+            whole = element.decode(codes, per_run(grid.zero_point))
+        else:  # XLA would sooner write out the weights than repeat a long decoding for each row
+            whole = jnp.asarray(element.values).at[codes].get(mode="promise_in_bounds", wrap_negative_indices=False)
         return whole if grid.scale is None else whole * per_run(grid.scale)
 
     # The fields of a byte are terms of one output, or else outputs of their own.

@@ -11,6 +11,7 @@ from jax import Array
 
 from jaxq.calibrate.observers import ObserverState
 from jaxq.core import checks
+from jaxq.core.progress import progress
 from jaxq.core.warn import warn
 from jaxq.model import qstate, smoothing
 from jaxq.model.background import compiling
@@ -22,7 +23,6 @@ from jaxq.model.mistakes import listed
 from jaxq.model.outliers import Bulk, add_to_bulk, find_outliers
 from jaxq.model.pipeline import Program
 from jaxq.model.prepared import PreparedModel
-from jaxq.model.progress import progress
 from jaxq.model.recipe import Spec
 from jaxq.model.sites import Activation, Site, row_name
 from jaxq.model.trees import Partitioned

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from jaxq.core.granularity import Shape
+from jaxq.core.progress import progress
 from jaxq.core.warn import warn
 from jaxq.model import rounding
 from jaxq.model.drift import drift, fake_quantizers, link_skip_connections
@@ -24,9 +25,9 @@ from jaxq.model.layerwise import Layerwise, Run, Stream
 from jaxq.model.moves import View
 from jaxq.model.pipeline import Program
 from jaxq.model.prepared import PreparedModel
-from jaxq.model.progress import progress
 from jaxq.model.sites import Site, row_name
 from jaxq.model.trees import Partitioned
+from jaxq.ops.quantize import dequantize
 
 _HESSIAN_BYTES_AT_ONCE = 2**26  # up to this the model is compiled whole, which is quicker than stage by stage
 
@@ -41,6 +42,8 @@ def round_weights(
     keep_zeros: bool,
 ) -> Partitioned:
     floats, grids = model.arrays(params), converted_activations(model, qstate)
+    given = {path: floats[path] for path in model.given}
+    floats |= {path: dequantize(q, model.avals[path].dtype) for path, q in given.items()}
     calls = list(zip(_programs(model, params, batches), batches))
     programs = list({id(program): program for program, _ in calls}.values())
     for name in dict.fromkeys(site.name for each in programs for site in each.sites if site.view.has_traced_index):
@@ -61,7 +64,7 @@ def round_weights(
     def is_solved(site: Site) -> bool:
         """Values that are read in two ways are rounded for the first."""
         view, earlier = site.matrices, first_readers[site.view.path]
-        earlier += [] if view.has_traced_index or any(map(view.overlaps, earlier)) else [view]
+        earlier += [] if view.path in given or view.has_traced_index or any(map(view.overlaps, earlier)) else [view]
         return view in earlier
 
     for stages, counters in progress(layerwise, "GPTQ"):
@@ -94,7 +97,7 @@ def round_weights(
     for path, (view, layer) in model.apart.items():
         rounded[view.path] = rounding.with_layer(rounded[view.path], rounded.pop(path), view, layer)
     rounded |= {path: rounded[owner] for path, owner in model.tied.items() if floats[path] is floats[owner]}
-    return Partitioned(list(rounded.values()), params.structure)
+    return Partitioned(list((rounded | given).values()), params.structure)
 
 
 def _programs(model: PreparedModel, params: Partitioned, batches: Sequence[Partitioned]) -> list[Program]:

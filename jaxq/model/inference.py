@@ -9,11 +9,12 @@ from jax import lax
 from jaxq.core import checks
 from jaxq.core.grad_carrier import carriers_are_leaves
 from jaxq.core.qparams import QParams
-from jaxq.core.qtensor import QTensor, stored_codes
+from jaxq.core.qtensor import QTensor
 from jaxq.model import validation
 from jaxq.model.background import compiling
 from jaxq.model.evaluate import evaluate
 from jaxq.model.folding import Folder, vectors
+from jaxq.model.given import traced_in_place_of
 from jaxq.model.pipeline import Program
 from jaxq.model.prepared import PreparedModel
 from jaxq.model.qstate import converted_activation, converted_weight
@@ -58,9 +59,10 @@ def _run(program: Program, qmodel: Any, call: Partitioned) -> list[Any]:
     with carriers_are_leaves(True):
         qmodel = jax.tree.map(lax.optimization_barrier, qmodel)
     quantized, stored = program.converted(qmodel)
-    return evaluate(quantized.graph, stored | program.arguments(call), replacements=rounded_products(quantized.graph))[
-        0
-    ]
+    outputs, _ = evaluate(
+        quantized.graph, stored | program.arguments(call), replacements=rounded_products(quantized.graph)
+    )
+    return outputs
 
 
 def _result(program: Program, outputs: list[Any], keep_carriers: bool) -> Partitioned:
@@ -90,14 +92,9 @@ def infer(model: PreparedModel, call: Partitioned, qmodel: Any, keep_carriers: b
 
 def program_of_converted(model: PreparedModel, call: Partitioned, qmodel: Any) -> Program:
     validation.check_qmodel(model, qmodel)
-    like = [_as_given(qmodel["params"][path], aval) for path, aval in model.avals.items() if path not in model.apart]
+    like = [
+        traced_in_place_of(qmodel["params"][path], aval)
+        for path, aval in model.avals.items()
+        if path not in model.apart
+    ]
     return model.program(Partitioned(like, model.structure), call)
-
-
-def _as_given(stored: Any, aval: jax.ShapeDtypeStruct) -> Any:
-    """What the model is traced with in place of a converted parameter."""
-    if not isinstance(stored, QTensor):
-        return stored
-    codes = jax.typeof(stored_codes(stored))
-    keeps_sharding = codes.sharding.mesh.explicit_axes and codes.ndim == aval.ndim
-    return aval.update(sharding=codes.sharding) if keeps_sharding else aval

@@ -8,7 +8,7 @@ from jaxq.core.qtype import qint4, qint8
 from jaxq.model.batches import as_batch, iterable, listed_calls
 from jaxq.model.outliers import warn_of_outliers
 from jaxq.model.plan import Plan, prepare
-from jaxq.model.recipe import Recipe, Spec, matches, rule_for
+from jaxq.model.recipe import Recipe, Spec, matches, rule_for, usual_method
 from jaxq.model.sites import row_name
 
 _INT4 = Recipe(Spec(qint4, block_size=64), None)
@@ -76,6 +76,8 @@ def quantize_language_model(
 def _improved(recipe: Recipe) -> Recipe:
     """With weights alone, GPTQ gains nothing from smoothing."""
     weights = recipe.weights
-    if weights.dtype.bits < 8 and weights.method == Spec(weights.dtype, block_size=weights.block_size).method:
+    if weights.dtype.bits < 8 and weights.method == usual_method(
+        weights.dtype, weights.block_size, False, weights.scale_dtype
+    ):
         weights = dataclasses.replace(weights, method="weighted")
     return dataclasses.replace(recipe, weights=weights, smooth=recipe.smooth or recipe.activations is not None)

@@ -13,8 +13,9 @@ from jax import Array, lax
 
 from jaxq.calibrate.noise import decibels, sqnr
 from jaxq.core.jit import compiled
+from jaxq.core.progress import progress
 from jaxq.core.qparams import QParams, fit
-from jaxq.core.qtensor import QTensor
+from jaxq.core.qtensor import QTensor, describe_grid
 from jaxq.core.real import real
 from jaxq.core.rounding import widen
 from jaxq.core.ste import to_scaled
@@ -26,7 +27,6 @@ from jaxq.model.integer_ops import Layers
 from jaxq.model.passes.padding import Padding
 from jaxq.model.pipeline import Program
 from jaxq.model.prepared import PreparedModel, in_float_of
-from jaxq.model.progress import progress
 from jaxq.model.recipe import describe
 from jaxq.model.report import Report, Row
 from jaxq.model.sites import Site, row_name
@@ -103,7 +103,7 @@ def measure(
         rows.append(
             Row(
                 row_name(name, layer),
-                "" if path is None else describe(model.weights[path].spec, "channel"),
+                "" if path is None else _describe_weight(model, path, stored),
                 activations,
                 size * math.prod(site.weight.shape) // stored.size if site else size,
                 float(weights_clipped) / reached,
@@ -118,6 +118,10 @@ def measure(
     skipped = tuple(entry.skipped() for entry in in_float)
     sizes = size_of(qmodel), size_of(params)
     return Report(tuple(rows), skipped, output_sqnr(quantized), *sizes, score(quantized), float_score, scores)
+
+
+def _describe_weight(model: PreparedModel, path: str, q: QTensor) -> str:
+    return f"{q.dtype} {describe_grid(q)}" if path in model.given else describe(model.weights[path].spec, "channel")
 
 
 def size_of(tree: Any) -> int:

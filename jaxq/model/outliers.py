@@ -9,6 +9,7 @@ from jax import Array
 
 from jaxq.calibrate import ranges
 from jaxq.core import checks
+from jaxq.core.element import element_of
 from jaxq.core.warn import warn
 from jaxq.model.mistakes import listed
 from jaxq.model.qstate import Entry
@@ -40,10 +41,11 @@ def find_outliers(
         log_scale, roots, count = leaves
         if log_scale is None or roots is None or count is None or activation.counts or activation.of_softmax:
             continue
-        steps = 2 ** (activation.spec.dtype.bits - 1)
+        dtype, element = activation.spec.dtype, element_of(activation.spec.dtype)
+        top = 2 ** (dtype.bits - 1) if dtype.is_integer else element.largest
         for layer in (layer for layer in activation.layers() if roots[layer]):
-            ratio = steps * float(np.exp(log_scale[layer])) / float(roots[layer] / count[layer]) ** 2
-            if ratio > max(steps, _LEAST_RATIO):
+            ratio = top * float(np.exp(log_scale[layer])) / float(roots[layer] / count[layer]) ** 2
+            if ratio > max(top / element.finest, _LEAST_RATIO):
                 found[row_name(name, layer)] = ratio
     return dict(sorted(found.items(), key=lambda item: -item[1]))
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from jaxq.core.qtensor import QTensor
+from jaxq.core.qtype import QType
 from jaxq.model.batches import arrays_in_first_argument
 from jaxq.model.graph import Graph, Value, depending_on
 from jaxq.model.integer_ops import Dataflow
@@ -29,6 +30,7 @@ from jaxq.model.state import state_paths
 from jaxq.model.tables import Lookup, find_lookups
 from jaxq.model.trace import Traced, trace
 from jaxq.model.trees import Partitioned, Structure
+from jaxq.ops.quantize import dequantize
 
 
 class Program(NamedTuple):
@@ -37,9 +39,7 @@ class Program(NamedTuple):
     graph: Graph
     parameters: dict[str, Value]  # by path. The graph's first inputs: those of params, then layers stored apart
     result: Structure
-    sites: list[Site]
     in_float: list[InFloat]
-    candidates: list[tuple[str, str]]  # the name and path of all that a rule can match
     state: frozenset[str]  # the paths that are never weights
     lost_updates: list[tuple[int, str]]  # what fn changed and did not return: (0 for params or 1, path)
     flow: Dataflow
@@ -47,6 +47,15 @@ class Program(NamedTuple):
     only_multiplied: set[str]
     assigned: Assignment
     padding: Padding = Padding()
+
+    @property
+    def sites(self) -> list[Site]:
+        return self.assigned.sites
+
+    @property
+    def candidates(self) -> list[tuple[str, str]]:
+        """The name and path of all that a rule can match."""
+        return self.assigned.candidates
 
     def observed(self, value: Value) -> Value:
         """What to tap for statistics of a site's input, a shared grid's value or an output: it is NaN at padding."""
@@ -76,6 +85,9 @@ class Program(NamedTuple):
         }
 
     def inputs(self, params: list[Any], call: Partitioned) -> dict[Value, Any]:
+        params = [
+            dequantize(x, value.dtype) if isinstance(x, QTensor) else x for x, value in zip(params, self.graph.inputs)
+        ]
         arrays = dict(zip(self.parameters, params))
         apart = [view.at(jnp.asarray(arrays[view.path]), layer) for view, layer, _ in self.assigned.apart.values()]
         return dict(zip(self.graph.inputs, params + apart + call.arrays, strict=True))
@@ -100,11 +112,15 @@ def build(
     recipe: Recipe,
     params: Partitioned,
     call: Partitioned,
+    given: Mapping[str, QType],
     state: frozenset[str] | None = None,
     known: Mapping[str, bool] | None = None,
     smoothed: set[str] | None = None,
 ) -> Program:
-    """After the example given to `prepare`, the last three say what it found: state, quantized and smoothed paths."""
+    """`given` has the weights that are QTensors already, for which `params` holds the floats that `fn` sees.
+
+    After the example given to `prepare`, the last three say what it found: state, quantized and smoothed paths.
+    """
     traced = trace(fn, params, call, frozenset(state_paths(params.structure)) if state is None else state)
     graph = import_jaxpr(traced.jaxpr)
     hand_back(graph, traced.jaxpr)
@@ -119,9 +135,9 @@ def build(
         ruled = [glob for glob, chosen in recipe.rules if chosen is None]
         found = state_paths(params.structure, updated)
         state = frozenset(path for path in found if not any(matches(glob, path, path) for glob in ruled))
-    float_experts = group_experts(graph, origins, recipe, state)
+    float_experts = group_experts(graph, origins, recipe, state, given)
     origins = find_origins(graph, paths)
-    assigned = assign_quantizers(graph, origins, recipe, state, known or {})
+    assigned = assign_quantizers(graph, origins, recipe, state, known or {}, given)
     parameters = {path: value for value, path in paths.items()}
     parameters |= {path: layer.value for path, layer in assigned.apart.items()}
     graph.inputs = [*parameters.values(), *arguments]
@@ -132,20 +148,7 @@ def build(
         flow = pass_codes(graph, arguments + [parameters[path] for path in updated], origins, recipe, assigned)
     in_float = name_the_fix(graph, assigned, float_experts)
     lookups = {path: found for path, found in find_lookups(graph, origins, float_experts).items() if path not in state}
-    return Program(
-        graph,
-        parameters,
-        traced.result,
-        assigned.sites,
-        in_float,
-        assigned.candidates,
-        state,
-        lost,
-        flow,
-        lookups,
-        multiplied,
-        assigned,
-    )
+    return Program(graph, parameters, traced.result, in_float, state, lost, flow, lookups, multiplied, assigned)
 
 
 def with_padding(program: Program, call: Partitioned) -> Program:

@@ -14,6 +14,7 @@ from jaxq.core.qtype import qint8
 from jaxq.model import calibration, folding, gptq, inference, measure, search, validation
 from jaxq.model.batches import Batch, call_of, iterable, listed_calls, refuse_batch
 from jaxq.model.buckets import in_buckets, summary
+from jaxq.model.given import as_floats_or_tensors
 from jaxq.model.mistakes import CallWatcher, takes
 from jaxq.model.outliers import warn_of_outliers
 from jaxq.model.prepared import PreparedModel, prepare_model
@@ -30,6 +31,9 @@ def prepare(fn: Callable[..., Any], params: Any, /, *args: Any, recipe: Recipe =
     `params` is any pytree: a dict, Flax variables, an NNX or Equinox module. Nothing is computed, so its arrays
     and those of the example may be `jax.ShapeDtypeStruct`s. Leaves that are not arrays are static.
 
+    A weight that is a QTensor already, as from `jaxq.hf.load`, looks like a float array to `fn`. It keeps its codes,
+    and the recipe sets only its activations.
+
     >>> def model(params, x):
     ...     return jax.nn.relu(x @ params["hidden"]) @ params["out"]
     >>> params, x = {"hidden": jnp.ones((4, 8)), "out": jnp.ones((8, 2))}, jnp.ones((1, 4))
@@ -44,7 +48,10 @@ def prepare(fn: Callable[..., Any], params: Any, /, *args: Any, recipe: Recipe =
         raise TypeError(f"recipe must be a Recipe, got {recipe!r}. Write jaxq.Recipe(weights=jaxq.Spec(jaxq.qint8)).")
     if any(isinstance(arg, Recipe) for arg in args):
         raise TypeError("A Recipe was given among fn's arguments. Pass it by keyword: recipe=recipe.")
-    model = prepare_model(fn, recipe, partition(params, "params"), _call(args, kwargs))
+    call = _call(args, kwargs)
+    model = as_floats_or_tensors(
+        params, lambda given: prepare_model(fn, recipe, partition(params, "params", given), call)
+    )
     return Plan(model, kwargs, CallWatcher.of_example(fn, args, kwargs))
 
 
@@ -112,7 +119,7 @@ class Plan:
 
         The gradient is the straight-through estimator, with learned step sizes.
         """
-        return self._run(inference.apply, _call(args, kwargs), partition(params, "params"), qstate)
+        return self._run(inference.apply, _call(args, kwargs), partition(params, "params", self._model.given), qstate)
 
     def convert(self, params: Any, qstate: Any) -> dict[str, Any]:
         """The model to ship: `{"params": {path: QTensor or array}, "activations": {site: QParams}}`.
@@ -181,7 +188,8 @@ class Plan:
                 )
             reports = [plan._report(found, qstate, qmodel, call, metric) for call in calls]
             sizes = {path: qmodel["params"][path].nbytes for path in plan._model.weights}
-            return size, search.trials(plan._model.program(found, calls[0]).sites, sizes, reports)
+            sites = [site for site in plan._model.program(found, calls[0]).sites if site.view.path in sizes]
+            return size, search.trials(sites, sizes, reports)
 
         size, start = tried(self)
         recipes = [search.with_weights(model.recipe, program, dict.fromkeys(start, spec)) for spec in specs if spec]
@@ -230,7 +238,7 @@ class Plan:
         return folding.Folder(self._model, self._compiled.setdefault(folding.vectors, vectors)(params), qstate)
 
     def _params(self, params: Any) -> Partitioned:
-        return validation.checked_params(self._model, partition(params, "params"))
+        return validation.checked_params(self._model, partition(params, "params", self._model.given))
 
     def _calls(self, params: Partitioned, batches: Iterable[Any], kwargs: dict[str, Any]) -> Iterator[Partitioned]:
         calls = (call_of(batch, self._kwargs | kwargs) for batch in iterable(batches))

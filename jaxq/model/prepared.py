@@ -10,20 +10,20 @@ import jax
 import jax.numpy as jnp
 
 from jaxq.core.granularity import Shape
-from jaxq.core.grid import Grid
-from jaxq.core.qtensor import QTensor, assemble
-from jaxq.core.scales import TwoLevelScales
+from jaxq.core.qtensor import QTensor
+from jaxq.core.qtype import QType
 from jaxq.model import mistakes, pipeline, printing
+from jaxq.model.given import float_type, traced_in_place_of
 from jaxq.model.integer_ops import FoldLayout, bias_key, smoothing_key
 from jaxq.model.moves import View
 from jaxq.model.pipeline import Program
+from jaxq.model.qstate import converted_weight
 from jaxq.model.reasons import InFloat, Reason
 from jaxq.model.recipe import Recipe, Spec, matches
 from jaxq.model.sites import Activation, InputLayout, Weight
 from jaxq.model.tables import choose_tables
 from jaxq.model.trace import holds_qtensor
 from jaxq.model.trees import Partitioned, Structure
-from jaxq.ops.packing import pack
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +36,7 @@ class PreparedModel:
     structure: Structure = dataclasses.field(hash=False)
     avals: dict[str, jax.ShapeDtypeStruct] = dataclasses.field(hash=False)  # of every array of params, by path
     tied: dict[str, str] = dataclasses.field(hash=False)  # the other paths of a weight's own array -> the weight's
+    given: dict[str, QType] = dataclasses.field(hash=False)  # the weights that are QTensors already
     weights: dict[str, Weight] = dataclasses.field(compare=False)
     activations: dict[str, Activation] = dataclasses.field(compare=False)
     sites: tuple[str, ...] = dataclasses.field(compare=False)
@@ -62,15 +63,17 @@ class PreparedModel:
 
     def program(self, params: Partitioned, call: Partitioned) -> Program:
         """The model traced for this call, whose shapes and flags may differ from the example's."""
-        known = {path: path in self.weights for path in self.uses}
+        quantized = self.weights.keys() | self.given.keys()
+        known = {path: path in quantized for path in self.uses}
         smoothed = {self.inputs[name].view.path for name in self.smoothing}
-        program = pipeline.build(self.fn, self.recipe, params, call, self.state, known, smoothed)
+        params = Partitioned(list(map(traced_in_place_of, params.arrays, self.avals.values())), params.structure)
+        program = pipeline.build(self.fn, self.recipe, params, call, self.given, self.state, known, smoothed)
         self._check_smoothing(program, smoothed)
         activations = program.activations()
         self._check_wiring(program, activations)
         for site in program.sites:
             calibrated = activations.get(site.name)
-            if site.view.path not in self.weights or (calibrated and calibrated != self.activations.get(site.name)):
+            if site.view.path not in quantized or (calibrated and calibrated != self.activations.get(site.name)):
                 raise ValueError(
                     f"This call reaches the site {site.name!r} in a way that the example given to prepare did not. "
                     "Prepare with an example that uses every layer, or add a rule that leaves this site in float."
@@ -127,12 +130,18 @@ def prepare_model(fn: Callable[..., Any], recipe: Recipe, params: Partitioned, c
     paths = params.structure.paths()
     if twice := [path for path, count in collections.Counter(paths).items() if count > 1]:
         raise ValueError(f"params has two arrays with the path {twice[0]!r}. Rename a key.")
-    program = pipeline.build(fn, recipe, params, call)
+    given = {path: x for path, x in zip(paths, params.arrays) if isinstance(x, QTensor)}
+    if given and recipe.full_integer:
+        raise ValueError(f"full_integer folds into float weights, but {min(given)!r} is a QTensor. Dequantize it.")
+    dtype, types = float_type(params, call), {path: q.dtype for path, q in given.items()}
+    floats = [traced_in_place_of(x, jax.ShapeDtypeStruct(x.shape, dtype)) for x in params.arrays]
+    program = pipeline.build(fn, recipe, params := Partitioned(floats, params.structure), call, types)
     candidates = program.candidates + [(name, name) for name in program.flow.names]
-    tables = choose_tables(program.lookups, recipe, candidates)
+    weights = choose_tables({path: x for path, x in program.lookups.items() if path not in given}, recipe, candidates)
+    multiplied = {path for _, path in program.candidates}
+    tables = (*weights, *(path for path in program.lookups if path in given and path not in multiplied))
     _check_candidates(program, recipe, candidates, bool(tables))
-    weights = dict(tables)
-    for site in program.sites:
+    for site in (site for site in program.sites if site.view.path not in given):
         weights.setdefault(site.view.path, site.stored)
     _check_shared_weights(program, weights)
     mistakes.warn_of_lost_updates(fn, call, program.lost_updates)
@@ -143,7 +152,7 @@ def prepare_model(fn: Callable[..., Any], recipe: Recipe, params: Partitioned, c
         needs = "a folded bias" if folds else "smoothing"
         raise ValueError(f"params has an array with the path {min(taken)!r}, which {needs} needs. Rename a key.")
     tied = _tied(dict(zip(paths, params.arrays)), weights, program)
-    quantized = program.quantized({path: _shapes(weights[tied.get(path, path)]) for path in (*weights, *tied)})
+    quantized = program.quantized({path: _shapes(weights[tied.get(path, path)]) for path in (*weights, *tied)} | given)
     names = {quantized.codes.get(value, value): path for path, value in program.parameters.items()}
     names |= dict(zip(program.graph.inputs[len(program.parameters) :], mistakes.argument_names(fn, call)))
     names |= {value: f"grid of {site}" for site, value in quantized.grids.items()}
@@ -161,11 +170,12 @@ def prepare_model(fn: Callable[..., Any], recipe: Recipe, params: Partitioned, c
             for path, x in [*zip(paths, params.arrays), *((path, x.value) for path, x in apart.items())]
         },
         tied,
+        types,
         weights,
         program.activations(),
         tuple(name for name in (*tables, *sites) if name not in dequantized),
         _uses(program),
-        tuple(tables),
+        tables,
         in_float_of(program, quantized.in_float, tied, tables),
         program.state,
         holds_qtensor(program.result.skeleton()),
@@ -205,24 +215,9 @@ def _tied(arrays: dict[str, Any], weights: dict[str, Weight], program: Program) 
 @functools.lru_cache(maxsize=256)
 def _shapes(weight: Weight) -> QTensor:
     """A converted weight with no data."""
-    (counts, blocks), dtype = weight.granularity.layout(weight.shape), weight.spec.dtype
-
-    def make() -> QTensor:
-        grid = Grid(jnp.ones(counts, jnp.float32), jnp.zeros(counts, jnp.int32), dtype, blocks)
-        grid = grid._replace(scale_dtype=weight.spec.scale_dtype)
-        if weight.channels is not None and (bits := weight.spec.multiplier_bits):
-            scale = jnp.ones(weight.channels.layout(weight.shape)[0], jnp.float32)
-            grid = Grid(
-                scale,
-                jnp.zeros_like(scale, jnp.int32),
-                dtype,
-                blocks,
-                jnp.ones(counts, TwoLevelScales(bits).storage),
-                bits,
-            )
-        return pack(assemble(jnp.zeros(weight.shape, grid.element.storage), grid))
-
-    return jax.eval_shape(make)
+    entry = {"log_scale": jax.ShapeDtypeStruct(weight.counts, jnp.float32)}
+    floats = jax.ShapeDtypeStruct(weight.shape, jnp.float32)
+    return jax.eval_shape(functools.partial(converted_weight, weight=weight), floats, entry)
 
 
 def _uses(program: Program) -> dict[str, list[Spec | None]]:

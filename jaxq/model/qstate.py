@@ -27,7 +27,8 @@ from jaxq.core.qparams import QParams, QParamsStatic, fit, unflatten_qparams
 from jaxq.core.qtensor import QTensor, assemble, codes_of, grad_carrier_of
 from jaxq.core.qtype import QType
 from jaxq.core.rounding import divide, rounding_barrier
-from jaxq.core.scales import ScaleDtype, TwoLevelScales, stored_scale
+from jaxq.core.scales import ScaleDtype
+from jaxq.core.two_level import IntegerMultipliers, byte_multipliers
 from jaxq.model.factors import Factors
 from jaxq.model.recipe import Spec
 from jaxq.model.reproducible_exp import exp
@@ -41,8 +42,9 @@ _PER_TENSOR = Granularity()
 
 def _entry(scale: Array, zero_point: Array, spec: Spec, typical: float, affine: bool = False) -> Entry:
     """Where there were only zeros, make room for values of a `typical` size: on the smallest scale none could grow."""
-    blank, half = scale <= MIN_SCALE, 2 ** (spec.dtype.bits - 1)
-    scale = jnp.where(blank, np.float32(typical / math.sqrt(half - 1)), scale)
+    blank, top = scale <= MIN_SCALE, 2 ** (spec.dtype.bits - 1) - 1
+    top = top if spec.dtype.is_integer else element_of(spec.dtype).largest
+    scale = jnp.where(blank, np.float32(typical / math.sqrt(top)), scale)
     entry = {"log_scale": jnp.log(scale), str(spec.dtype): None}
     if affine or not is_symmetric(spec.dtype, spec.symmetric):
         entry["zero_point"] = jnp.where(blank, element_of(spec.dtype).middle, zero_point).astype(jnp.float32)
@@ -87,7 +89,8 @@ def weight_entry(floats: Array, importance: Factors | None = None, *, weight: We
     else:
         found = chosen(values, spec, weight.granularity)
     # The leaves, where a scale that its type cannot hold still shows.
-    scale, zero_point = (jnp.broadcast_to(leaf, weight.counts) for leaf in found._leaves)
+    leaves = (found.scale, found.zero_point) if byte_multipliers(spec.scale_dtype) else found._leaves
+    scale, zero_point = (jnp.broadcast_to(leaf, weight.counts) for leaf in leaves)
     return _entry(scale, zero_point, weight.spec, weight.fan_in**-0.5)
 
 
@@ -126,7 +129,7 @@ def _leaves(entry: Entry, dtype: QType) -> tuple[Array, Array]:
 def _two_levels(scale: Array, entry: Entry, weight: Weight) -> Grid:
     """The blockwise expansion that comes nearest to these scales per block."""
     assert weight.channels is not None and weight.spec.multiplier_bits is not None
-    levels, (counts, _) = TwoLevelScales(weight.spec.multiplier_bits), weight.channels.layout(weight.shape)
+    levels, (counts, _) = IntegerMultipliers(weight.spec.multiplier_bits), weight.channels.layout(weight.shape)
     largest = scale.max([axis for axis, count in enumerate(counts) if count == 1], keepdims=True)
     channel = lax.stop_gradient(jnp.maximum(levels.channel_scale(largest), entry.get("least_scale", 0)))
     multiplier, (_, blocks) = levels.multiplier(scale, channel), weight.granularity.layout(weight.shape)
@@ -140,8 +143,6 @@ def weight_qparams(entry: Entry, weight: Weight) -> QParams:
         scale = straight_through(rounding_barrier(_two_levels(scale, entry, weight).step), scale)
     elif "least_scale" in entry:
         scale = jnp.maximum(scale, entry["least_scale"])
-    if weight.spec.scale_dtype is not None:
-        scale = stored_scale(scale, weight.spec.scale_dtype)
     return _qparams(scale, zero_point, weight.spec.dtype, weight.granularity, weight.spec.scale_dtype)
 
 

@@ -7,10 +7,11 @@ from collections.abc import Iterable
 
 from jax.typing import DTypeLike
 
-from jaxq.calibrate import observers, ranges
+from jaxq.calibrate import microscaling, observers, ranges
 from jaxq.core import checks
-from jaxq.core.qtype import QType, QTypeLike, as_qtype, qint8
-from jaxq.core.scales import ScaleDtype, TwoLevelScales, as_scale_dtype
+from jaxq.core.qtype import QType, QTypeLike, as_qtype, nf4, qint8
+from jaxq.core.scales import ScaleDtype, as_scale_dtype
+from jaxq.core.two_level import IntegerMultipliers, byte_multipliers
 
 
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
@@ -18,7 +19,7 @@ class Spec:
     """How the weights or the activations of a layer are quantized.
 
     Args:
-        dtype: The type of the codes, of up to 16 bits.
+        dtype: The type of the codes, as in `QParams`, of up to 16 bits.
         granularity: One scale per `"tensor"`, `"channel"` or `"token"`. Weights default to channel and
             activations to tensor.
         block_size: A scale of its own for every so many values along the contracted axis.
@@ -27,13 +28,14 @@ class Spec:
             activations of a full-integer recipe.
         method: One of `choose_qparams` or, for calibrated activations, `"moving_average"`. The default is
             `"minmax"` from 8 bits up and when dynamic. Below that it is `"mse"`, or `"tight"` for blocks of 4 bits
-            or more, whose largest values matter more than their squared error says. For weights there is also
+            or more, whose largest values matter more than their squared error says. Blocks of a float type, MX
+            and NVFP4 get `"minmax"`, as their formats define them. For weights there is also
             `"weighted"`: as `"mse"`, with each error weighted by the energy of the input that it meets.
         percentile: The share that `"percentile"` covers.
         dynamic: Take an activation's range from each call's own values, with no calibration.
         multiplier_bits: Makes weights in blocks a blockwise expansion, Qualcomm's LPBQ: a block's scale is a
             multiplier of so many bits times its channel's. Qualcomm's tools take 4, with `jaxq.qint4`.
-        scale_dtype: `jnp.bfloat16` or `jnp.float16`, as in `QParams`, for weights and dynamic activations.
+        scale_dtype: How scales are stored, as in `QParams`, for weights and dynamic activations.
 
     >>> jaxq.Spec(jaxq.qint4, block_size=128).method
     'tight'
@@ -72,7 +74,9 @@ class Spec:
         if block_size is not None and (block_size := checks.as_int(block_size, "block_size")) < 1:
             raise ValueError(f"block_size must be at least 1, got {block_size}. Pass a positive size, or None.")
         if multiplier_bits is not None:
-            TwoLevelScales(multiplier_bits := checks.as_int(multiplier_bits, "multiplier_bits")).expanded_type(dtype)
+            IntegerMultipliers(multiplier_bits := checks.as_int(multiplier_bits, "multiplier_bits")).expanded_type(
+                dtype
+            )
             if block_size is None or granularity not in (None, "channel") or symmetric not in (None, True):
                 raise ValueError(
                     "multiplier_bits is for symmetric blocks under a scale per channel. "
@@ -80,7 +84,8 @@ class Spec:
                 )
         if (scale_dtype := as_scale_dtype(scale_dtype)) is not None and multiplier_bits:
             raise ValueError("scale_dtype and multiplier_bits are two ways to store blocks' scales. Pass only one.")
-        method = _usual_method(dtype, block_size, dynamic) if method is None else method
+        microscaling.check_symmetric(scale_dtype, ranges.is_symmetric(dtype, symmetric))
+        method = usual_method(dtype, block_size, dynamic, scale_dtype) if method is None else method
         ranges.check_method(method, percentile, ranges.METHODS if dynamic else (*observers.METHODS, "weighted"))
         vars(self).update(
             dtype=dtype,
@@ -98,16 +103,19 @@ class Spec:
         """The call that makes it, to paste."""
         dtype, options = self.dtype, dataclasses.asdict(self) | {"scale_dtype": None}
         usual = dataclasses.asdict(Spec(dtype))
-        usual["method"] = _usual_method(dtype, self.block_size, self.dynamic)
+        usual["method"] = usual_method(dtype, self.block_size, self.dynamic, self.scale_dtype)
         named = dtype.bits in (2, 4, 8, 16) and not dtype.narrow
         made = f"QType({dtype.bits}{', signed=False' * (not dtype.signed)}{', narrow=True' * dtype.narrow})"
         given = "".join(f", {name}={value!r}" for name, value in options.items() if value != usual[name])
         given += "" if self.scale_dtype is None else f", scale_dtype=jnp.{self.scale_dtype}"
-        return f"jaxq.Spec(jaxq.{dtype if named else made}{given})"
+        package = "jaxq" if dtype.is_integer or dtype == nf4 else "jnp"
+        return f"jaxq.Spec({package}.{dtype if named else made}{given})"
 
 
-def _usual_method(dtype: QType, block_size: int | None, dynamic: bool) -> str:
-    return "minmax" if dtype.bits >= 8 or dynamic else "tight" if block_size and dtype.bits >= 4 else "mse"
+def usual_method(dtype: QType, block_size: int | None, dynamic: bool, scale_dtype: ScaleDtype) -> str:
+    if dtype.bits >= 8 or dynamic or byte_multipliers(scale_dtype) or (block_size and not dtype.is_integer):
+        return "minmax"
+    return "tight" if block_size and dtype.bits >= 4 else "mse"
 
 
 def is_shareable(spec: Spec | None) -> bool:
@@ -199,6 +207,10 @@ class Recipe:
                 "full_integer is for a whole model, but only a rule has it. Pass it to the outer Recipe, with rules "
                 "that leave the other sites in float."
             )
+        specs = [weights, activations, *(x for _, own in pairs if own for x in (own.weights, own.activations))]
+        floats = [spec for spec in specs if spec and (not spec.dtype.is_integer or byte_multipliers(spec.scale_dtype))]
+        if full_integer and floats:
+            raise ValueError(f"full_integer is for integer types and plain scales, got {floats[0]}. Leave it out.")
         if full_integer and (experts or any(recipe and recipe.experts for _, recipe in pairs)):
             raise ValueError("full_integer has no integer form of routing tokens to experts. Pass only one of the two.")
         if full_integer and (smooth or any(recipe and recipe.smooth for _, recipe in pairs)):
@@ -224,6 +236,11 @@ class Recipe:
 
 def matches(glob: str, name: str, path: str) -> bool:
     return any(text == glob or fnmatch.fnmatchcase(text, glob) for text in (name, path))
+
+
+def for_given(dtype: QType, recipe: Recipe | None) -> Recipe:
+    """What a recipe means for a weight that is a QTensor already: it sets the activations alone."""
+    return Recipe(Spec(dtype, granularity="tensor"), recipe.activations if recipe else None, experts=True)
 
 
 def rule_for(recipe: Recipe, name: str, path: str) -> tuple[str, Recipe | None]:

@@ -61,7 +61,7 @@ def solve(
     weight, sharding = options.weight, jax.typeof(rounded).sharding
     rounded, floats, grid = jax.tree.map(replicated, (rounded, floats, grid))
     spread = fit(weight_qparams(grid.entry, weight), weight.shape).spread(weight.shape)
-    leaves = [jnp.broadcast_to(x, weight.shape).reshape(floats.shape) for x in (spread.scale, spread.zero_point)]
+    leaves = [jnp.broadcast_to(x, weight.shape).reshape(floats.shape) for x in (spread.step, spread.zero_point)]
     matrices = [view.at(x, tuple(layer)) for x in (floats, grid.factors.whole(floats.shape), *leaves)]
     solved = lax.map(functools.partial(_solved, options=options), (*matrices, hessian, drift))
     rounded = view.updated(rounded, tuple(layer), solved)

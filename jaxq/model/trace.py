@@ -9,7 +9,7 @@ from jaxq.core.grad_carrier import carriers_are_leaves
 from jaxq.core.qtensor import QTensor
 from jaxq.core.real import live
 from jaxq.model.state import is_equinox_state
-from jaxq.model.trees import Partitioned, Structure, partition, path_of
+from jaxq.model.trees import Partitioned, Structure, is_qtensor, partition, path_of
 
 
 class Traced(NamedTuple):
@@ -49,12 +49,8 @@ def _with_carriers(tree: Any, chosen: Callable[[str], bool] = bool) -> Any:
     def give(keys: Any, leaf: Any) -> Any:
         return live(leaf) if isinstance(leaf, QTensor) and chosen(path_of(keys)) else leaf
 
-    return jax.tree.map_with_path(give, tree, is_leaf=_is_qtensor) if holds_qtensor(tree) else tree
-
-
-def _is_qtensor(node: Any) -> bool:
-    return isinstance(node, QTensor)
+    return jax.tree.map_with_path(give, tree, is_leaf=is_qtensor) if holds_qtensor(tree) else tree
 
 
 def holds_qtensor(tree: Any) -> bool:
-    return any(map(_is_qtensor, jax.tree.leaves(tree, is_leaf=_is_qtensor)))
+    return any(map(is_qtensor, jax.tree.leaves(tree, is_leaf=is_qtensor)))

@@ -1,13 +1,19 @@
 """Pytrees whose leaves are not all arrays, as Equinox modules and keyword flags make them."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
 
-_ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
+from jaxq.core.qtensor import QTensor
+
+_ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct, QTensor)
+
+
+def is_qtensor(node: Any) -> bool:
+    return isinstance(node, QTensor)
 
 
 def path_of(keys: Any) -> str:
@@ -53,8 +59,15 @@ class Partitioned:
         return self.structure.fill(self.arrays)
 
 
-def partition(tree: Any, name: str) -> Partitioned:
-    leaves, treedef = jax.tree.flatten(tree)
+def partition(tree: Any, name: str, whole: Collection[str] = ()) -> Partitioned:
+    """The QTensors at the paths in `whole` count as one array each."""
+    if whole:
+        keyed, treedef = jax.tree.flatten_with_path(
+            tree, lambda keys, x: is_qtensor(x) and path_of(keys) in whole, True
+        )
+        leaves = [leaf for _, leaf in keyed]
+    else:
+        leaves, treedef = jax.tree.flatten(tree)
     others = tuple(None if isinstance(leaf, _ARRAYS) else (type(leaf), leaf) for leaf in leaves)
     for kind, _ in filter(None, others):
         if kind.__hash__ is None or kind.__module__.startswith("torch"):

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxq.core import checks
 from jaxq.core.qparams import QParams
-from jaxq.core.qtensor import QTensor, grid_of
+from jaxq.core.qtensor import QTensor, as_sorted, grid_of
 from jaxq.core.scales import check_scale_fits
 from jaxq.model.integer_ops import bias_key, smoothing_key
 from jaxq.model.prepared import PreparedModel
@@ -91,7 +91,7 @@ def check_qmodel(model: PreparedModel, qmodel: Any) -> None:
 
     def describe(value: Any) -> Any:
         if isinstance(value, QTensor):
-            return f"{value.dtype}{list(value.shape)} with {list(grid_of(value).counts)} scales"
+            return f"{value.dtype}{list(value.shape)} with {list(grid_of(as_sorted(value)).counts)} scales"
         return f"{value.dtype}{list(value.scale.shape)}" if isinstance(value, QParams) else np.shape(value)
 
     expected: dict[str, Any] = {f"params/{path}": aval.shape for path, aval in model.avals.items()}
@@ -108,6 +108,9 @@ def check_qmodel(model: PreparedModel, qmodel: Any) -> None:
     for name, activation in model.activations.items():
         expected[f"activations/{name}"] = f"{activation.spec.dtype}{list(activation.stack + activation.counts)}"
     found = {f"{kind}/{name}": describe(value) for kind in qmodel for name, value in qmodel[kind].items()}
+    for path, dtype in model.given.items():  # any grid will do
+        key, start = f"params/{path}", f"{dtype}{list(model.avals[path].shape)}"
+        expected[key] = found[key] if str(found.get(key)).startswith(start) else f"a QTensor of {start}"
     # A path that is never multiplied may be tied to a weight. A plan made from shapes alone cannot know which is.
     for path in model.avals.keys() - model.uses.keys():
         key = f"params/{path}"

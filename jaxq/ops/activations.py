@@ -89,6 +89,10 @@ def prelu(
 def _relu(q: QTensor) -> QTensor:
     codes, grid = codes_of(q), grid_of(q)
     full = grid.spread(q.shape)
+    if not q.dtype.is_integer:
+        return assemble(
+            jnp.where(real(q) < 0, grid.element.zero_code(full.zero_point), codes), grid, jax.nn.relu(real(q))
+        )
     # An optimizer can push a scale below zero, and then the higher codes are the negative values.
     zero, rising = full.zero_point.astype(codes.dtype), full.scale >= 0
     floor, ceiling = jnp.where(rising, zero, q.dtype.qmin), jnp.where(rising, q.dtype.qmax, zero)
@@ -98,11 +102,13 @@ def _relu(q: QTensor) -> QTensor:
 @compiled
 def _hardtanh(q: QTensor, low: Any, high: Any) -> QTensor:
     x, grid, low, high = real(q), kept_grid(q), real(low), real(high)
+    # No gradient on a bound, like relu at zero.
+    float_reference = jnp.where(x <= low, low, jnp.where(x >= high, high, x))
+    if not q.dtype.is_integer:  # its codes are in no order, and its values round to themselves
+        return from_real(float_reference, grid)
     full = grid.spread(q.shape)
     floor, ceiling = (codes_of(from_real(jnp.broadcast_to(b, full.counts), full)) for b in (low, high))
     floor, ceiling = jnp.where(full.scale < 0, ceiling, floor), jnp.where(full.scale < 0, floor, ceiling)
-    # No gradient on a bound, like relu at zero.
-    float_reference = jnp.where(x <= low, low, jnp.where(x >= high, high, x))
     carrier = ste_surrogate(float_reference, to_scaled(float_reference, grid), grid)
     # In int32, so that a fused chain does not narrow its codes and widen them again.
     codes, floor, ceiling = (part.astype(jnp.int32) for part in (codes_of(q), floor, ceiling))

@@ -119,7 +119,7 @@ def _add(a: Any, b: Any, out: QParams | None, alpha: Any, *, subtract: bool = Fa
     factor = -factor if subtract else factor
     float_reference = real(a) + rounding_barrier(factor * real(b))
     float_reference = jax.nn.relu(float_reference) if relu else float_reference
-    if out is None or not all(quantized):
+    if out is None or not (all(quantized) and all(map(_has_integer_form, (a, b, out)))):
         return rounding_barrier(float_reference) if out is None else from_real(float_reference, out)
 
     grid = fit(out, shape)
@@ -131,6 +131,11 @@ def _add(a: Any, b: Any, out: QParams | None, alpha: Any, *, subtract: bool = Fa
     total = whole_a + finite_rounding_barrier(whole_b * b_over_a)
     scaled = finite_rounding_barrier(total * divide(scale_a, scale_out))
     return from_scaled(jnp.where(scaled > 0, scaled, np.float32(0)) if relu else scaled, float_reference, grid)
+
+
+def _has_integer_form(x: QTensor | QParams) -> bool:
+    """The ratio of two MX scales may lie outside float32."""
+    return x.dtype.is_integer and x.scale_dtype.itemsize > 1
 
 
 def _add_plain(a: Array, b: Array, alpha: Array | None, subtract: bool) -> Array:

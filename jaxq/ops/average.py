@@ -6,6 +6,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxq.core.arguments import MAX_FLOAT
+from jaxq.core.element import element_of
 from jaxq.core.granularity import Shape
 from jaxq.core.grid import Grid
 from jaxq.core.qparams import QParams, fit
@@ -27,22 +29,29 @@ def average(
     q: QTensor, out: QParams | None, axes: Shape, terms: int, add_up: Callable[..., Array], count: Any, drop: Shape = ()
 ) -> QTensor:
     """`add_up(q) / count`, without the axes in `drop`. It adds along `axes`, with whole weights that sum to `terms`."""
-    float_reference = divide(add_up(real(q)), count).squeeze(drop)
+    float_reference = divide(sums := add_up(real(q)), count).squeeze(drop)
     if out is not None and any(grid_of(q).counts[axis] != 1 for axis in axes):
-        return from_real(float_reference, out)
+        return from_real(jnp.where(jnp.isnan(sums).squeeze(drop), jnp.nan, float_reference), out)
     # Ties are common here, so add integers: their sum does not depend on its order.
     grid = shared_grid(q, axes, "Pass out_scale").spread(q.shape, tuple(range(max(drop, default=0))))
     full = grid.spread(q.shape)
-    codes = codes_of(q).astype(jnp.int32)
+    total = _sum_of_codes(q, full.zero_point, terms, add_up)
+    scaled, total = divide(total, count).squeeze(drop), total.squeeze(drop)
+    if out is None:
+        return from_scaled(scaled, float_reference, grid.map(lambda leaf: leaf.squeeze(drop)), total)
+    target = fit(out, scaled.shape)
+    ratio = jnp.clip(divide(full.step.squeeze(drop), target.spread(scaled.shape).step), -MAX_FLOAT, MAX_FLOAT)
+    return from_scaled(rounding_barrier(scaled * lax.stop_gradient(ratio)), float_reference, target, total)
+
+
+def _sum_of_codes(q: QTensor, zero_point: Array, terms: int, add_up: Callable[..., Array]) -> Array:
+    if not q.dtype.is_integer:  # between barriers, a float sum has the same order whatever surrounds it
+        values = element_of(q.dtype).decode(codes_of(q), zero_point)
+        return lax.optimization_barrier(add_up(lax.optimization_barrier(values)))
+    codes, total = codes_of(q).astype(jnp.int32), jnp.float32(0)
     width = 1 if is_symbolic(terms) else max(1, 30 - terms.bit_length())
-    total = jnp.float32(0)
     for shift in reversed(range(0, q.dtype.bits, width)):
         mask = -1 if shift + width >= q.dtype.bits else 2**width - 1
-        digits = ((codes >> shift) & mask) - ((full.zero_point >> shift) & mask)
+        digits = ((codes >> shift) & mask) - ((zero_point >> shift) & mask)
         total = total + add_up(digits).astype(jnp.float32) * 2.0**shift
-    scaled = divide(total, count).squeeze(drop)
-    if out is None:
-        return from_scaled(scaled, float_reference, grid.map(lambda leaf: leaf.squeeze(drop)))
-    target = fit(out, scaled.shape)
-    ratio = divide(full.step.squeeze(drop), target.spread(scaled.shape).step)
-    return from_scaled(rounding_barrier(scaled * lax.stop_gradient(ratio)), float_reference, target)
+    return total

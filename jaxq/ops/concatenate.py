@@ -14,7 +14,7 @@ from jaxq.core.arguments import Operand, Scale, as_operand, output_qparams
 from jaxq.core.granularity import block_count, block_sizes
 from jaxq.core.jit import compiled
 from jaxq.core.qparams import QParams
-from jaxq.core.qtensor import QTensor, assemble, codes_of, grid_of
+from jaxq.core.qtensor import QTensor, as_sorted, assemble, codes_of, grid_of, order_of, with_order
 from jaxq.core.qtype import QTypeLike
 from jaxq.core.real import real
 from jaxq.core.ste import from_real
@@ -75,10 +75,21 @@ def _concatenate(parts: tuple[Any, ...], out: QParams | None, *, axis: int, one_
     float_reference = jnp.concatenate([real(part) for part in parts], axis)
     if out is not None:
         return from_real(float_reference, out)
+    orders = list(filter(None, map(order_of, parts)))
+    if (
+        len(orders) == len(parts)
+        and all(part.shape[axis] == 1 for part in parts)
+        and len({o.axis for o in orders}) == 1
+    ):
+        joined = _concatenate(tuple(map(as_sorted, parts)), None, axis=axis, one_grid=False)
+        indices = jnp.concatenate(jnp.broadcast_arrays(*(order.indices for order in orders)), axis)
+        return with_order(
+            assemble(codes_of(joined), grid_of(joined), float_reference), orders[0]._replace(indices=indices)
+        )
     codes = jnp.concatenate([codes_of(part) for part in parts], axis)
     if one_grid:
         return assemble(codes, grid_of(parts[0]).spread(parts[0].shape, (axis,)), float_reference)
-    if len({grid_of(part).multiplier_bits for part in parts}) > 1:
+    if len({grid.is_expansion and grid.multiplier_type for grid in map(grid_of, parts)}) > 1:
         raise ValueError(
             "tensors mix a blockwise expansion with another kind of grid, and one tensor cannot hold both. "
             "Pass out_scale, or expand them first."
@@ -88,7 +99,7 @@ def _concatenate(parts: tuple[Any, ...], out: QParams | None, *, axis: int, one_
     lost = {i for i, options in enumerate(zip(*sizes)) if len(set(options)) > 1}
     lost |= {axis} if any(part.shape[axis] % sizes[0][axis] != 0 for part in parts[:-1]) else set()
     grids = [grid_of(part).spread(part.shape, tuple(lost)) for part in parts]
-    if len({grid.scale_dtype for grid in grids}) > 1:
+    if len({(grid.scale_dtype, grid.multiplier_type) for grid in grids}) > 1:
         grids = [grid.widened() for grid in grids]
     lengths = [block_count(part.shape[axis], 1 if axis in lost else sizes[0][axis]) for part in parts]
 

@@ -28,12 +28,13 @@ def convolve(x: Any, kernel: QTensor, window: Window, groups: int) -> Array:
         seen = patches(x.reshape(*x.shape[:-1], groups, -1), jnp.zeros((), x.dtype), window)
         return _times_kernel(seen, _split_channels(kernel, groups))
     x, kernel = expanded(x), expanded(kernel)
-    bytes_only = max(x.dtype.bits, kernel.dtype.bits) <= 8
+    integers = x.dtype.is_integer and kernel.dtype.is_integer
+    bytes_only = integers and max(x.dtype.bits, kernel.dtype.bits) <= 8
     one_scale_per_sum = all(n == 1 for n in grid_of(kernel).counts[:-1])
     if kernel.shape[-2] == 1 and bytes_only and one_scale_per_sum and math.prod(window.size) <= _MOST_UNROLLED_TAPS:
         return _depthwise_conv(x, kernel, window)
     only_input_dilated = {*window.strides, *window.dilation} == {1} != set(window.input_dilation)
-    if only_input_dilated and groups == 1 and one_scale_per_sum:
+    if only_input_dilated and integers and groups == 1 and one_scale_per_sum:
         return _by_phase(x, kernel, window)
     over_patches = functools.partial(_patch_conv, window=window, groups=groups)
     if not (groups == 1 and bytes_only and one_scale_per_sum and grid_of(x).counts[-1] == 1):
@@ -115,10 +116,12 @@ def _split_channels(q: QTensor, groups: int) -> QTensor:
 def _conv_over_patches(x: QTensor, kernel: QTensor, window: Window) -> Array:
     """A dot is the one integer form that every platform has."""
     codes, grid = codes_of(x), grid_of(x).spread(x.shape, tuple(range(x.ndim - 1)))
-    if x.dtype.bits <= 8:  # the dot wants signed bytes, and there are fewer now than in the patches
+    if (
+        x.dtype.is_integer and x.dtype.bits <= 8
+    ):  # the dot wants signed bytes, and there are fewer now than in the patches
         codes, zero_point = as_signed_bytes(codes, grid.zero_point, x.dtype)
         grid = grid._replace(zero_point=zero_point, dtype=qint8)
-    seen = patches(codes, grid.spread(x.shape).zero_point, window)
+    seen = patches(codes, grid.element.zero_code(grid.spread(x.shape).zero_point), window)
     grid = grid.map(lambda leaf: jnp.expand_dims(leaf, range(x.ndim - 1, seen.ndim - 1)))
     return _times_kernel(assemble(seen, grid), kernel)
 

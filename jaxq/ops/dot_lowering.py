@@ -8,7 +8,17 @@ from jax import Array, lax
 
 from jaxq.core.element import element_of
 from jaxq.core.granularity import Shape, block_sizes
-from jaxq.core.qtensor import QTensor, codes_of, grid_of, packing_of, stored_codes
+from jaxq.core.qtensor import (
+    QTensor,
+    as_sorted,
+    assemble,
+    codes_of,
+    grid_of,
+    order_of,
+    packing_of,
+    stored_codes,
+    without_order,
+)
 from jaxq.core.rounding import rounding_barrier
 from jaxq.core.sizes import at_most
 from jaxq.kernels import platform
@@ -68,8 +78,20 @@ def _as_matrix(q: QTensor, batch: Shape, free: Shape, contracted: Shape) -> tupl
 
 
 def expanded(x: Any) -> Any:
-    """A blockwise expansion as the per-channel integers that it stands for; anything else as it is."""
-    return expand(x) if isinstance(x, QTensor) and grid_of(x).multiplier is not None else x
+    """With one level of scales, and no act-order. A blockwise expansion becomes the integers that it stands for."""
+    if not isinstance(x, QTensor) or (grid := grid_of(x := without_order(x))).multiplier is None:
+        return x
+    return expand(x) if grid.is_expansion else assemble(stored_codes(x), grid.widened(), None, packing_of(x))
+
+
+def _sorted_alike(x: Any, w: Any, x_contracted: Shape, w_contracted: Shape) -> tuple[Any, Any]:
+    """Under act-order `w` is read as it is stored, in blocks, and the inputs are brought into its order."""
+    if not isinstance(w, QTensor) or (order := order_of(w)) is None:
+        return x, w
+    if not order.is_shared or order.axis + w.ndim not in w_contracted:
+        return x, without_order(w)
+    axis = x_contracted[w_contracted.index(order.axis + w.ndim)]
+    return x[(slice(None),) * axis + (order.indices.ravel(),)], as_sorted(w)
 
 
 def contract(a: Any, b: Any, dimensions: Dimensions) -> Array:
@@ -81,6 +103,8 @@ def contract(a: Any, b: Any, dimensions: Dimensions) -> Array:
     if 0 in (a.size, b.size):
         return jnp.zeros(shape, jnp.float32)
     both = isinstance(a, QTensor) and isinstance(b, QTensor)
+    a, b = _sorted_alike(a, b, a_contracted, b_contracted)
+    b, a = _sorted_alike(b, a, b_contracted, a_contracted)
     left, right = (a, a_batch, a_free, a_contracted), (b, b_batch, b_free, b_contracted)
     # Kernels want the weights on the right, and are slow for a result with few columns.
     rows, columns = math.prod(a_shape), math.prod(b_shape)
@@ -92,7 +116,9 @@ def contract(a: Any, b: Any, dimensions: Dimensions) -> Array:
     if both:
         inputs, x_scale = _as_matrix(expanded(x), *x_axes)
         total = platform.product(inputs.depth_last(), weights)
-        if x_scale is not None:
+        if x_scale is not None and not (x.dtype.is_integer and w.dtype.is_integer):
+            total = scaled_sums(total, x_scale)  # a vector at a time, which XLA fuses into the dot
+        elif x_scale is not None:
             scale = x_scale if scale is None else rounding_barrier(x_scale * scale)
         total = rounding_barrier(total) if scale is None else scaled_sums(total, scale)
     else:

@@ -17,8 +17,8 @@ from jaxq.core.qtensor import QTensor, assemble, grad_carrier_of, grid_of
 from jaxq.core.qtype import QType, QTypeLike, as_qtype, qint4
 from jaxq.core.real import integer_parts
 from jaxq.core.rounding import widen
-from jaxq.core.scales import TwoLevelScales
 from jaxq.core.ste import from_real
+from jaxq.core.two_level import IntegerMultipliers
 
 
 def quantize_blockwise_expansion(
@@ -57,7 +57,7 @@ def quantize_blockwise_expansion(
             "Write {2: 32} for an HWIO kernel, or {1: 32} for OIHW."
         )
     named, bits = as_granularity(axis, block_size), checks.as_int(multiplier_bits, "multiplier_bits")
-    TwoLevelScales(bits).expanded_type(qtype)  # raises if there is none
+    IntegerMultipliers(bits).expanded_type(qtype)  # raises if there is none
     return _quantize(weights, named=named, dtype=qtype, bits=bits)
 
 
@@ -66,14 +66,14 @@ def _quantize(x: Array, *, named: Granularity, dtype: QType, bits: int) -> QTens
     counts, blocks = named.layout(x.shape)
     grid = range_grid(*finite_range(x, counts, blocks), dtype, True, blocks)
     others = tuple(axis for axis in range(x.ndim) if axis not in named.axes)
-    channel = TwoLevelScales(bits).channel_scale(grid.scale.max(others, keepdims=True, initial=0))
-    multiplier = TwoLevelScales(bits).multiplier(grid.scale, channel)
-    return from_real(widen(x), grid._replace(scale=channel, multiplier=multiplier, multiplier_bits=bits))
+    channel = IntegerMultipliers(bits).channel_scale(grid.scale.max(others, keepdims=True, initial=0))
+    multiplier = IntegerMultipliers(bits).multiplier(grid.scale, channel)
+    return from_real(widen(x), grid._replace(scale=channel, multiplier=multiplier, multiplier_type=bits))
 
 
 def expand(q: QTensor) -> QTensor:
     """The per-channel int8 or int16 tensor with the same values as a blockwise expansion."""
-    if grid_of(as_qtensor(q)).multiplier is None:
+    if not grid_of(as_qtensor(q)).is_expansion:
         raise ValueError(
             f"q is {grid_of(q).describe()}, with no multipliers to expand. "
             "Make it with quantize_blockwise_expansion, or use requantize."
@@ -84,7 +84,7 @@ def expand(q: QTensor) -> QTensor:
 @compiled
 def _expand(q: QTensor) -> QTensor:
     grid = grid_of(q)
-    dtype = TwoLevelScales(grid.multiplier_bits).expanded_type(grid.dtype)
+    dtype = IntegerMultipliers(int(grid.multiplier_type)).expanded_type(grid.dtype)
     blocks = blocks_from_end({axis: size for axis, size in grid.blocks if grid.scale.shape[axis] != 1}, q.ndim)
     expanded = Grid(grid.scale, jnp.zeros((1,) * q.ndim, jnp.int32), dtype, blocks)
     return assemble(integer_parts(q)[0].astype(element_of(dtype).storage), expanded, grad_carrier_of(q))

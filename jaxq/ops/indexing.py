@@ -11,12 +11,13 @@ from jax import Array
 from jax.core import max_dim
 
 from jaxq.core import checks
+from jaxq.core.act_order import Order
 from jaxq.core.arguments import as_qtensor
 from jaxq.core.element import saturate
 from jaxq.core.granularity import block_count, block_sizes, blocks_from_end
 from jaxq.core.jit import compiled
 from jaxq.core.packing import Packing
-from jaxq.core.qtensor import QTensor, grid_of, packing_of
+from jaxq.core.qtensor import QTensor, as_sorted, grid_of, order_of, packing_of, with_order, without_order
 from jaxq.core.sizes import is_symbolic
 from jaxq.ops.hints import explained
 from jaxq.ops.index import ARRAY, Span, parse_index, result_axes
@@ -83,6 +84,11 @@ def _getitem(q: QTensor, arrays: tuple[Array, ...], *, static: tuple[Any, ...]) 
     placed = result_axes(static, max((array.ndim for array in arrays), default=0))
     landing = {axis: placed.index(axis) - len(placed) for axis in spans}
 
+    order = order_of(q)
+    if order is not None and not (order.axis + q.ndim in spans and spans[order.axis + q.ndim].is_whole):
+        q, order = without_order(q), None
+    q = as_sorted(q)
+
     # A slice that starts inside a block or skips values gets one scale per index.
     sizes = block_sizes(grid_of(q).blocks, q.ndim)
     cut = tuple(
@@ -93,7 +99,7 @@ def _getitem(q: QTensor, arrays: tuple[Array, ...], *, static: tuple[Any, ...]) 
     grid = grid_of(q).spread(q.shape, cut)
     sizes = block_sizes(grid.blocks, q.ndim)
 
-    def move_leaf(leaf: Array) -> Array:
+    def move_leaf(leaf: Array, sizes: tuple[int, ...] = sizes) -> Array:
         per_axis: dict[int, Any] = {}
         for axis, pick in picks.items():
             per_axis[axis] = np.zeros((1,) * pick.ndim, np.int32) if leaf.shape[axis] == 1 else pick // sizes[axis]
@@ -112,4 +118,5 @@ def _getitem(q: QTensor, arrays: tuple[Array, ...], *, static: tuple[Any, ...]) 
         untouched = packing.flattened is None and axis in spans and spans[axis].is_whole
         packing = Packing(landing[axis]) if untouched else None
         per_axis |= {axis: slice(None)} if untouched else {}
-    return moved(q, lambda x: _take(x, per_axis, static, placed), grid.map(move_leaf, blocks=blocks), packing)
+    result = moved(q, lambda x: _take(x, per_axis, static, placed), grid.map(move_leaf, blocks=blocks), packing)
+    return with_order(result, order and Order(landing[order.axis + q.ndim], move_leaf(order.indices, (1,) * q.ndim)))

@@ -4,7 +4,17 @@ from jaxq.core.arguments import as_qtensor
 from jaxq.core.element import element_of
 from jaxq.core.jit import compiled
 from jaxq.core.packing import Packing, choose_packing, pack_codes
-from jaxq.core.qtensor import QTensor, assemble, codes_of, grad_carrier_of, grid_of, packing_of
+from jaxq.core.qtensor import (
+    QTensor,
+    as_sorted,
+    assemble,
+    codes_of,
+    grad_carrier_of,
+    grid_of,
+    order_of,
+    packing_of,
+    with_order,
+)
 
 
 def pack(q: QTensor) -> QTensor:
@@ -18,7 +28,7 @@ def pack(q: QTensor) -> QTensor:
     """
     if element_of(as_qtensor(q).dtype).codes_per_byte == 1 or packing_of(q) is not None:
         return q
-    return repack(q, packing=choose_packing(q.shape, q.dtype, grid_of(q).blocks))
+    return repack(q, packing=choose_packing(q.shape, q.dtype, grid_of(as_sorted(q)).blocks))
 
 
 def unpack(q: QTensor) -> QTensor:
@@ -28,5 +38,6 @@ def unpack(q: QTensor) -> QTensor:
 
 @compiled
 def repack(q: QTensor, *, packing: Packing | None) -> QTensor:
+    q, order = as_sorted(q), order_of(q)
     codes = codes_of(q) if packing is None else pack_codes(codes_of(q), q.dtype, packing)
-    return assemble(codes, grid_of(q), grad_carrier_of(q), packing)
+    return with_order(assemble(codes, grid_of(q), grad_carrier_of(q), packing), order)

@@ -75,6 +75,6 @@ def _pad(q: QTensor, *, widths: tuple[Shape, ...], mode: str) -> QTensor:
     if mode != "constant":
         return assemble(_padded(codes, widths, mode), padded, float_reference)
     before, after = (
-        g.spread(x.shape).zero_point.astype(codes.dtype) for g, x in ((grid, q), (padded, float_reference))
+        g.element.zero_code(g.spread(x.shape).zero_point) for g, x in ((grid, q), (padded, float_reference))
     )
     return assemble(_padded(codes - before, widths, mode) + after, padded, float_reference)  # wraps there and back

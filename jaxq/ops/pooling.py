@@ -20,6 +20,7 @@ from jaxq.core.qtensor import QTensor, assemble, codes_of
 from jaxq.core.qtype import QTypeLike
 from jaxq.core.real import real
 from jaxq.core.sizes import at_most
+from jaxq.core.ste import from_real
 from jaxq.kernels.sliding import Window
 from jaxq.ops.average import average, shared_grid
 from jaxq.ops.hints import explained
@@ -30,7 +31,7 @@ from jaxq.ops.window_arguments import Padding, Sizes, as_window
 def max_pool(
     q: QTensor, window: Sizes, strides: Sizes | None = None, padding: Padding = "VALID", *, ceil_mode: bool = False
 ) -> QTensor:
-    """The highest code in each window.
+    """The highest value in each window.
 
     `q` is `[batch, *space, channels]`. `window` is an int for all spatial axes, a tuple for the axes before the
     last, or a tuple for every axis, such as `(1, 1, 2, 2)` for channels first. `strides` defaults to the window,
@@ -133,10 +134,13 @@ def _pool(x: Array, start: Any, combine: Callable[[Array, Array], Array], window
 @compiled
 def _max_pool(q: QTensor, *, window: Window) -> QTensor:
     grid, codes = shared_grid(q, _pooled_axes(window), "Requantize it first"), codes_of(q)
+    float_reference = _pool(real(q), -np.inf, lax.max, window)
+    if not q.dtype.is_integer:
+        return assemble(codes_of(from_real(float_reference, grid)), grid, float_reference)
     # Under a negative scale the lowest code is the highest value, and flipping every bit reverses their order.
     flip = -(grid.spread(q.shape).scale < 0).astype(codes.dtype)
     highest = _pool(codes ^ flip, jnp.iinfo(codes.dtype).min, lax.max, window) ^ flip
-    return assemble(highest, grid, _pool(real(q), -np.inf, lax.max, window))
+    return assemble(highest, grid, float_reference)
 
 
 @compiled

@@ -33,6 +33,8 @@ def quantize(
 ) -> QTensor:
     """`clamp(rne(x / scale) + zero_point)`. Infinities saturate, and NaN gives the zero point.
 
+    For a float type it is the nearest value to `x / scale`, which saturates too. Float8 keeps NaN.
+
     With no `scale` the grid is min-max. `scale` may be a `QParams`, and the other arguments are as there.
 
     >>> jaxq.quantize(jnp.array([0.25, 0.75, 200.0]), 0.5, 3, jaxq.quint8).int_repr.tolist()

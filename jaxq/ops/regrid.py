@@ -6,8 +6,9 @@ from jax import Array
 from jaxq.calibrate import ranges
 from jaxq.core.granularity import spread
 from jaxq.core.grid import Grid
-from jaxq.core.rounding import widen
-from jaxq.core.scales import TwoLevelScales, chosen_scale, stored_scale
+from jaxq.core.rounding import divide, widen
+from jaxq.core.scales import chosen_scale, stored_scale
+from jaxq.core.two_level import IntegerMultipliers
 from jaxq.ops.scatter import Groups
 
 
@@ -22,7 +23,7 @@ def regridded(grid: Grid, groups: list[Groups], floats: Array, given: list[Array
     x, kept = ranges.counted(floats)
     low, high = (sign * finest.max(jnp.where(kept & (sign * x > 0), sign * x, 0)) for sign in (-1, 1))
     zero_point, is_own = groups[1].entries.read(grid.zero_point), grid.zero_point.shape == grid.counts
-    is_own &= grid.multiplier is None
+    is_own &= grid.multiplier is None and grid.dtype.is_integer
     # A tensor does not record whether it is symmetric. It counts as such where `quantize` would have made it so.
     is_affine = (zero_point != 0) | (not grid.dtype.signed)
     step = ranges.scale_around(low, high, zero_point, grid.dtype)
@@ -37,8 +38,17 @@ def regridded(grid: Grid, groups: list[Groups], floats: Array, given: list[Array
             fits &= stored_scale(its_step, grid.scale_dtype) == its_step
         step = jnp.where(fits, its_step, step)
 
+    if (levels := grid.byte_multipliers) is not None:
+        extent, top = jnp.maximum(-low, high), grid.element.largest
+        scale = groups[0].replace(grid.scale, levels.tensor_scale(groups[0].max(jnp.where(kept, abs(x), 0)), top))
+        outer = abs(widen(groups[0].entries.read(scale)))
+        multiplier = levels.covering(extent, top, outer)
+        if given:
+            own = levels.encode(divide(step, outer))
+            multiplier = jnp.where(fits & (levels.decode(own) * outer == step), own, multiplier)
+        return grid._replace(scale=scale, multiplier=finest.replace(leaf, multiplier))
     if grid.multiplier is not None:
-        two_level = TwoLevelScales(grid.multiplier_bits)
+        two_level = IntegerMultipliers(int(grid.multiplier_type))
         largest = groups[0].max(jnp.broadcast_to(spread(step, grid.blocks, x.shape), x.shape))
         scale = groups[0].replace(grid.scale, two_level.channel_scale(largest))
         multiplier = two_level.multiplier(step, abs(widen(groups[0].entries.read(scale))))

@@ -9,12 +9,25 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxq.core import checks
+from jaxq.core.act_order import Order
 from jaxq.core.arguments import as_qtensor
 from jaxq.core.granularity import Blocks, Granularity, Shape, block_sizes, blocks_from_end
 from jaxq.core.grid import Grid
 from jaxq.core.jit import compiled
 from jaxq.core.packing import Packing, choose_packing, pack_codes
-from jaxq.core.qtensor import QTensor, assemble, codes_of, grad_carrier_of, grid_of, packing_of, stored_codes
+from jaxq.core.qtensor import (
+    QTensor,
+    as_sorted,
+    assemble,
+    codes_of,
+    grad_carrier_of,
+    grid_of,
+    order_of,
+    packing_of,
+    stored_codes,
+    with_order,
+    without_order,
+)
 from jaxq.core.sizes import at_most, is_symbolic
 from jaxq.ops.sharding import sharded_like
 
@@ -48,6 +61,9 @@ def untransposed(x: Any, labels: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]
 
 @compiled
 def _transpose(q: QTensor, *, order: Shape) -> QTensor:
+    if (sorting := order_of(q)) is not None:
+        sorting = Order(order.index(sorting.axis + q.ndim) - q.ndim, sorting.indices.transpose(order))
+        return with_order(_transpose(as_sorted(q), order=order), sorting)
     grid, packing = grid_of(q), packing_of(q)
     blocks = blocks_from_end({order.index(axis + q.ndim): size for axis, size in grid.blocks}, q.ndim)
     if packing is not None:
@@ -100,6 +116,14 @@ def reshaped_granularity(shape: Shape, counts: Shape, blocks: Blocks, new_shape:
 
 @compiled
 def _reshape(q: QTensor, *, shape: Shape) -> QTensor:
+    if (order := order_of(q)) is not None and order.is_shared and q.size:
+        news = next(news for olds, news in matching_axes(q.shape, shape) if order.axis + q.ndim in olds)
+        grid = grid_of(as_sorted(q))
+        if [shape[axis] for axis in news] == [order.indices.size] and reshaped_granularity(
+            q.shape, grid.counts, grid.blocks, shape
+        ):
+            indices = order.indices.reshape([n if axis in news else 1 for axis, n in enumerate(shape)])
+            return with_order(_reshape(as_sorted(q), shape=shape), Order(news[0] - len(shape), indices))
     grid = grid_of(q)
     if q.size == 0:  # no value is left to describe, so one scale will do
         grid = grid.map(lambda leaf: jnp.full((1,) * len(shape), leaf.ravel()[0] if leaf.size else 1, leaf.dtype))
@@ -141,10 +165,16 @@ def batched(q: QTensor, axis: int = 0) -> QTensor:
 
 @compiled
 def _batched(q: QTensor, *, axis: int) -> QTensor:
-    # Blocks and packing are counted from the end, so those up to `axis` would shift once it is mapped away.
-    grid = grid_of(q).spread(q.shape, tuple(range(axis + 1)))
     along = [n if i == axis else 1 for i, n in enumerate(q.shape)]
-    grid = grid.map(lambda leaf: sharded_like(jnp.broadcast_to(leaf, jnp.broadcast_shapes(leaf.shape, along)), q))
+
+    def repeated(leaf: Array) -> Array:
+        return sharded_like(jnp.broadcast_to(leaf, jnp.broadcast_shapes(leaf.shape, along)), q)
+
+    if (order := order_of(q)) is not None and order.axis + q.ndim > axis:
+        return with_order(_batched(as_sorted(q), axis=axis), order._replace(indices=repeated(order.indices)))
+    q = without_order(q)
+    # Blocks and packing are counted from the end, so those up to `axis` would shift once it is mapped away.
+    grid = grid_of(q).spread(q.shape, tuple(range(axis + 1))).map(repeated)
     if packing_of(q) is None or axis == q.ndim - 1:
         return moved(q, lambda x: x, grid)
     packing = choose_packing(q.shape, q.dtype, grid.blocks, first_axis=axis + 1)

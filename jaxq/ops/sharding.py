@@ -10,7 +10,7 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionS
 
 from jaxq.core.arguments import as_qtensor
 from jaxq.core.granularity import block_sizes
-from jaxq.core.qtensor import QTensor, grid_of, packing_of, stored_codes, unflatten_qtensor
+from jaxq.core.qtensor import QTensor, as_sorted, grid_of, order_of, packing_of, stored_codes, unflatten_qtensor
 
 T = TypeVar("T")
 
@@ -38,7 +38,9 @@ def partition_specs(q: QTensor, mesh: Mesh | AbstractMesh, spec: PartitionSpec) 
     if problem := sharding_problem(as_qtensor(q), mesh, spec):
         raise ValueError(problem)
     entries = (*spec, *(None,) * (q.ndim - len(spec)))
-    leaves = [_leaf_spec(entries, leaf) for leaf in grid_of(q).leaves]
+    leaves = [_leaf_spec(entries, leaf) for leaf in q._leaves]
+    if (order := order_of(q)) is not None:  # it sorts the whole of the other operand
+        leaves[-1] = PartitionSpec(*(None if i == order.axis else x for i, x in enumerate(leaves[-1], -q.ndim)))
     return unflatten_qtensor(q._static, (PartitionSpec(*entries[: _whole_axes(q)]), *leaves))
 
 
@@ -49,7 +51,7 @@ def _whole_axes(q: QTensor) -> int:
 
 def sharding_problem(q: QTensor, mesh: Mesh | AbstractMesh, spec: PartitionSpec) -> str | None:
     """Why `q` cannot be split as `spec` says, if it cannot."""
-    grid, stored = grid_of(q), stored_codes(q)
+    grid, stored = grid_of(as_sorted(q)), stored_codes(q)
     if len(spec) > q.ndim or not {name for entry in spec for name in _names(entry)} <= set(mesh.shape):
         return f"spec {spec} does not fit shape {q.shape}. Name axes of the mesh: {dict(mesh.shape)}."
     for axis, (entry, size) in enumerate(zip(spec, block_sizes(grid.blocks, q.ndim))):

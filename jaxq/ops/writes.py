@@ -16,7 +16,16 @@ from jaxq.core.arguments import Operand, as_qtensor
 from jaxq.core.element import saturate
 from jaxq.core.grid import Grid
 from jaxq.core.jit import compiled
-from jaxq.core.qtensor import QTensor, assemble, codes_of, grad_carrier_of, grid_of, packing_of, stored_codes
+from jaxq.core.qtensor import (
+    QTensor,
+    assemble,
+    codes_of,
+    grad_carrier_of,
+    grid_of,
+    packing_of,
+    stored_codes,
+    without_order,
+)
 from jaxq.core.real import real
 from jaxq.core.scales import least_scale, nonzero_scale
 from jaxq.core.sizes import at_most, is_symbolic
@@ -91,8 +100,9 @@ def _warned(result: QTensor, lost: Array) -> QTensor:
 
 def _lost(floats: Array, codes: Array, grid: Grid, is_new: bool) -> Array:
     """Where nothing is left of a value: on a grid made from zeros, or on a new one with no codes of its sign."""
-    on_blank_grid = (abs(grid.wide_scale) <= least_scale(grid.scale_dtype)) & (abs(floats) > 2.0**-40)
-    clipped_to_zero = (codes == grid.zero_point.astype(codes.dtype)) & (abs(floats) > abs(grid.step))
+    scale = jnp.minimum(abs(grid.wide_scale), abs(grid.step))
+    on_blank_grid = (scale <= least_scale(grid.scale_dtype)) & (abs(floats) > 2.0**-40)
+    clipped_to_zero = (codes == grid.element.zero_code(grid.zero_point)) & (abs(floats) > abs(grid.step))
     return (on_blank_grid | (clipped_to_zero & is_new)) & jnp.isfinite(floats)
 
 
@@ -108,6 +118,7 @@ def _steps(start: Any, step: int, count: int) -> Array:
 
 @compiled
 def _update_slice(q: QTensor, update: Any, starts: tuple[Array, ...]) -> tuple[QTensor, Array]:
+    q = without_order(q)
     axes = _indexed_axes(q, {axis for axis in range(q.ndim) if update.shape[axis] != q.shape[axis]})
     along = []
     for axis in axes:
@@ -121,6 +132,7 @@ def _update_slice(q: QTensor, update: Any, starts: tuple[Array, ...]) -> tuple[Q
 
 @compiled
 def _set(q: QTensor, values: Any, arrays: tuple[Array, ...], *, static: tuple[Any, ...]) -> tuple[QTensor, Array]:
+    q = without_order(q)
     entries = [entry for entry in static if entry is not None and entry is not ...]
     spans = {axis: entry for axis, entry in enumerate(entries) if isinstance(entry, Span)}
     picked = jnp.broadcast_shapes(*(array.shape for array in arrays))
@@ -169,7 +181,7 @@ def _write(q: QTensor, values: Any, points: Points, points_first: Callable[[Arra
         groups = [Groups.of(points, leaf, grid.blocks, shape) for leaf in grid.leaves]
         grid = regridded(grid, groups, floats, lax.stop_gradient(given[1:]))
         leaves = (group.entries.read(leaf) for group, leaf in zip(groups, grid.leaves))
-        at_points = Grid.from_leaves(leaves, grid.dtype, grid.blocks, grid.multiplier_bits, grid.scale_dtype)
+        at_points = Grid.from_leaves(leaves, grid.dtype, grid.blocks, grid.multiplier_type, grid.scale_dtype)
         new = from_real(floats, at_points._replace(scale=nonzero_scale(at_points.wide_scale)))
         codes, new_carrier, full = codes_of(new), grad_carrier_of(new), at_points.spread(floats.shape)
         if given:  # float32 does not hold every 32-bit code

@@ -8,7 +8,7 @@ from pathlib import Path
 import jaxq
 
 PACKAGE = Path(jaxq.__file__).parent
-LAYERS = ["core", "card", "kernels", "calibrate", "ops", "formats", "model", "export", "plot"]
+LAYERS = ["core", "card", "kernels", "calibrate", "ops", "formats", "model", "export", "checkpoints", "plot"]
 
 
 def imports(path):
@@ -19,7 +19,7 @@ def imports(path):
 
 
 def test_each_layer_imports_only_from_those_before_it():
-    assert {path.stem for path in PACKAGE.glob("[a-z]*")} - {"py", "aimet", "onnx", "qnn"} == set(LAYERS)
+    assert {path.stem for path in PACKAGE.glob("[a-z]*")} - {"py", "aimet", "hf", "onnx", "qnn"} == set(LAYERS)
     for rank, layer in enumerate(LAYERS):
         for path in [*PACKAGE.glob(f"{layer}/**/*.py"), *PACKAGE.glob(f"{layer}.py")]:
             used = {name.partition(".")[2].partition(".")[0] for name in imports(path) if name.split(".")[0] == "jaxq"}

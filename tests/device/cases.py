@@ -12,6 +12,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 import jaxq
 from jaxq import qint2, qint4, qint8, qint16, qint32, quint4, quint8, quint16
 from tests import oracle
+from tests.float_types import helpers as small
 from tests.kernels.operands import floats, tensor
 
 bf16, f32 = jnp.bfloat16, np.float32
@@ -227,6 +228,39 @@ def weight_only_cases():
     )
 
 
+def float_type_cases():
+    def operand(*args):
+        q, values = small.tensor(*args)
+        return q, np.float64(values)
+
+    for dtype in small.E4M3, small.E5M2, small.E2M1, jaxq.nf4:
+        rounded = functools.partial(jaxq.fake_quantize, scale=0.25, dtype=dtype)
+        name = getattr(dtype, "__name__", dtype)
+        yield (
+            f"fake_quantize to {name}",
+            case(rounded, lambda x, to=dtype: small.nearest(4 * x, to) / 4, floats(0, SHAPE)),
+        )
+    for name, layout, rows, inputs in [
+        ("e4m3", "nk", 1, None),
+        ("e5m2", "kn", 13, None),
+        ("nf4", "nk", 5, None),
+        ("mxfp4", "nk", 2, None),
+        ("nvfp4", "kn", 9, None),
+        ("e4m3", "nk", 67, "e4m3"),
+        ("e5m2", "kn", 3, "e4m3"),
+        ("mxfp4", "nk", 33, "mxfp4"),
+    ]:
+        along = layout.index("k")
+        w = operand(name, 1, (131, 352) if along else (352, 131), 1 - along, along)
+        x = operand(inputs, 0, (rows, 352), 0) if inputs else floats(0, (rows, 352), bf16)
+        # Float8 matrix units keep fewer bits of a sum, and 4-bit floats may be rounded to the input's type.
+        tolerance = 1e-3 if inputs == "e4m3" else 2**-7 if name.endswith("4") and not inputs else 1e-5
+        yield (
+            f"{inputs or 'bfloat16'}[{rows}, k] x {name}[{layout}]",
+            product(f"mk,{layout}->mn", x, w, tolerance=tolerance),
+        )
+
+
 def pallas_cases():
     """Where a device's kernel does not take one of these, XLA does."""
     for rows, layout, depth, outputs, dtype, block in [
@@ -294,6 +328,7 @@ GROUPS = (
     layer_cases,
     integer_product_cases,
     weight_only_cases,
+    float_type_cases,
     convolution_cases,
     gradient_cases,
     pallas_cases,

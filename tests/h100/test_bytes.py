@@ -122,3 +122,27 @@ def test_no_float_copy_of_all_the_experts_is_made(tokens, ragged):
 )
 def test_the_pallas_kernel(rows, shape, dtype, most):
     assert ratio(workloads.weight_only(rows, *shape, dtype, OUT_IN, 128), pallas=True) <= most
+
+
+@pytest.mark.parametrize(
+    "name, layout, rows, most",
+    [
+        ("FP8", OUT_IN, 1, 0.6),
+        ("FP8", IN_OUT, 16, 0.6),
+        ("MXFP4", OUT_IN, 1, 0.35),
+        ("NVFP4", OUT_IN, 4, 0.4),
+        ("NF4", OUT_IN, 4, 0.4),
+        ("NF4", IN_OUT, 1, 0.45),
+    ],
+)
+def test_few_rows_read_little_but_the_small_floats(name, layout, rows, most):
+    for variant, workload in h100.float_weights(name, layout, rows).variants().items():
+        assert ratio(workload) <= most, variant
+
+
+def test_two_float8_operands_meet_in_a_native_dot():
+    ours, floats = compile_both(workloads.float8_matmul(8192, *SQUARE, jax.numpy.float8_e4m3fn, OUT_IN))
+    inside = {part.name: part for part in fused_dot(ours).inside}
+    (dot,) = [part for part in inside.values() if part.op == "dot"]
+    assert [hlo.arrays(inside[name].type)[0][0] for name in dot.operands] == ["f8e4m3fn"] * 2
+    assert ours.bytes_moved <= (0.7 if jax.__version_info__ >= (0, 12) else 2) * floats.bytes_moved

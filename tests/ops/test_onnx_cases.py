@@ -1,4 +1,4 @@
-"""ONNX's own conformance cases for the integer types."""
+"""ONNX's own conformance cases."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,12 +9,9 @@ import jaxq
 from tests import oracle
 
 
-def integer_cases(module, count):
-    cases = [
-        pytest.param(*case, id=name)
-        for name, *case in oracle.onnx_cases(module)
-        if any(jnp.issubdtype(array.dtype, jnp.integer) for array in case[1] + case[2])
-    ]
+def cases_of(module, count):
+    """Float6 is left out, as JAX cannot cast to it."""
+    cases = [pytest.param(*case, id=name) for name, *case in oracle.onnx_cases(module) if "float6" not in name]
     assert len(cases) >= count
     return pytest.mark.parametrize(("attributes", "inputs", "outputs"), cases)
 
@@ -26,19 +23,22 @@ def grid(attributes, scale, zero_point=0):
     return {"scale": scale, "zero_point": zero_point, "axis": axis if scale.ndim else None}
 
 
-@integer_cases("quantizelinear", 10)
+@cases_of("quantizelinear", 13)
 def test_quantize_linear(attributes, inputs, outputs):
     q = jaxq.quantize(inputs[0], dtype=outputs[0].dtype, **grid(attributes, *inputs[1:]))
-    assert_array_equal(q.int_repr, outputs[0].astype(np.int32))
+    codes = np.asarray(q.int_repr)
+    assert_array_equal(
+        np.float32(codes if q.dtype.is_integer else codes.view(outputs[0].dtype)), np.float32(outputs[0])
+    )
 
 
-@integer_cases("dequantizelinear", 9)
+@cases_of("dequantizelinear", 14)
 def test_dequantize_linear(attributes, inputs, outputs):
     q = jaxq.QTensor(inputs[0], **grid(attributes, *inputs[1:]))
-    assert_array_equal(jaxq.dequantize(q), outputs[0], strict=True)
+    assert_array_equal(jaxq.dequantize(q, outputs[0].dtype), outputs[0], strict=True)
 
 
-@integer_cases("dynamicquantizelinear", 4)
+@cases_of("dynamicquantizelinear", 4)
 def test_dynamic_quantize_linear(attributes, inputs, outputs):
     q = jaxq.quantize(inputs[0], dtype=jnp.uint8)
     assert_array_equal(q.int_repr, outputs[0], strict=True)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxq.core.granularity import Shape
+from jaxq.core.qtype import QType
 from jaxq.core.sizes import is_symbolic
 from jaxq.model.graph import Graph, Node, Value
 from jaxq.model.moves import View
@@ -17,7 +18,7 @@ from jaxq.model.origins import Computed, Origin
 from jaxq.model.passes.single_layers import Apart, as_multiplied, choice, layer_globs
 from jaxq.model.passes.uses import Uses
 from jaxq.model.reasons import InFloat, Reason
-from jaxq.model.recipe import Recipe, matches, rule_for
+from jaxq.model.recipe import Recipe, for_given, matches, rule_for
 from jaxq.model.sites import Site, roles, row_name
 
 
@@ -32,14 +33,19 @@ class Assignment:
 
 
 def assign_quantizers(
-    graph: Graph, origins: dict[Value, Origin], recipe: Recipe, state: Collection[str], known: Mapping[str, bool]
+    graph: Graph,
+    origins: dict[Value, Origin],
+    recipe: Recipe,
+    state: Collection[str],
+    known: Mapping[str, bool],
+    given: Mapping[str, QType],
 ) -> Assignment:
     """Put a "quantizer" node, which in float does nothing, on the activation of each site.
 
     `state` has the paths that are never weights. `known` says which paths the example given to `prepare` quantized.
     """
     globs = layer_globs(recipe, graph, origins)
-    assigner = _Assigner(origins, recipe, state, known, globs, Uses(graph, []) if globs else None)
+    assigner = _Assigner(origins, recipe, state, known, given, globs, Uses(graph, []) if globs else None)
     assigner.visit(graph, (), None)
     found = assigner.found
     multiplied = {path for _, path in found.candidates}
@@ -53,6 +59,7 @@ class _Assigner:
     recipe: Recipe
     state: Collection[str]
     known: Mapping[str, bool]
+    given: Mapping[str, QType]
     layer_globs: Mapping[str, tuple[str, Shape]]
     graph: Uses | None
     found: Assignment = dataclasses.field(default_factory=Assignment)
@@ -107,7 +114,11 @@ class _Assigner:
         use = _Use(product, side, name, origin, counters)
         if isinstance(origin, View) and opaque is None and (rules := self.rules_for_layers(use, origin)):
             return self.by_layer(use, origin, rules)
-        return self.site(use, rule_for(self.recipe, name, path), opaque)
+        return self.site(use, self.adapted(rule_for(self.recipe, name, path), origin), opaque)
+
+    def adapted(self, rule: tuple[str, Recipe | None], origin: Origin) -> tuple[str, Recipe | None]:
+        dtype = self.given.get(origin.path) if isinstance(origin, View) else None
+        return rule if dtype is None else (rule[0], for_given(dtype, rule[1]))
 
     def rules_for_layers(self, use: "_Use", view: View) -> dict[Shape, tuple[str, Recipe | None]]:
         stack, is_shadowed = [scan.before[0] for scan in view.scans], False
@@ -119,7 +130,7 @@ class _Assigner:
             is_shadowed |= not layer
             if layer and len(layer) == len(stack) and all(map(operator.lt, layer, stack)):
                 self.found.matched.add(glob)
-                found |= {} if is_shadowed or layer in found else {layer: (glob, recipe)}
+                found |= {} if is_shadowed or layer in found else {layer: self.adapted((glob, recipe), view)}
         if found and self.recipe.full_integer:
             raise ValueError(
                 f"A rule names one layer of {use.name!r}, but a full-integer scan runs the same ops in every layer. "
@@ -130,7 +141,7 @@ class _Assigner:
     def by_layer(self, use: "_Use", view: View, rules: dict[Shape, tuple[str, Recipe | None]]) -> list[Node]:
         """A layer whose rule differs only in activations shares the stack's codes. Any other is stored apart."""
         product, stack = use.product, tuple(scan.before[0] for scan in view.scans)
-        rule, branches = rule_for(self.recipe, use.name, view.path), {}
+        rule, branches = self.adapted(rule_for(self.recipe, use.name, view.path), view), {}
         for layer, own in {(): rule, **rules}.items():
             copy = dataclasses.replace(product, inputs=list(product.inputs), outputs=[Value(product.outputs[0].aval)])
             single, nodes = use._replace(product=copy, name=row_name(use.name, layer)), []

@@ -33,8 +33,10 @@ class _Found(NamedTuple):
     replaced: tuple[Node, ...] = ()  # what made the product's operand
 
 
-def group_experts(graph: Graph, origins: Mapping[Value, Origin], recipe: Recipe, state: Collection[str]) -> set[str]:
-    """Rewrite the products whose recipe has `experts`. The result has the paths of those whose recipe lacks it."""
+def group_experts(
+    graph: Graph, origins: Mapping[Value, Origin], recipe: Recipe, state: Collection[str], given: Collection[str]
+) -> set[str]:
+    """Rewrite the products whose recipe has `experts`, or whose table is `given`. The result has the other tables."""
     makers = {value: node for node in graph.walk() for value in node.outputs}
     not_asked_for, replaced = set(), set[Node]()
 
@@ -44,9 +46,9 @@ def group_experts(graph: Graph, origins: Mapping[Value, Origin], recipe: Recipe,
         for found in filter(None, [_ragged(node), *(_gather_and_dot(node, side, makers, origins) for side in (1, 0))]):
             if not isinstance(view := origins.get(found.table), View) or view.path in state:
                 continue
-            if (chosen := rule_for(recipe, view.path, view.path)[1]) is None:
+            if (chosen := rule_for(recipe, view.path, view.path)[1]) is None and view.path not in given:
                 continue
-            if recipe.experts or chosen.experts:
+            if view.path in given or recipe.experts or (chosen and chosen.experts):
                 replaced.update(found.replaced)
                 return found.rewrite()
             not_asked_for.add(view.path)

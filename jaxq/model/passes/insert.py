@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.sharding import NamedSharding
 
-from jaxq.core.qtensor import QTensor, grid_of, stored_codes, unflatten_qtensor
+from jaxq.core.qtensor import QTensor, as_sorted, describe_grid, grid_of, stored_codes, unflatten_qtensor
 from jaxq.model.graph import Binding, Graph, Node, Passing, Value
 from jaxq.model.integer_ops import Dataflow, IntegerOp, Layers, SharedGrid, bias_key, smoothing_key
 from jaxq.model.moves import Move
@@ -64,7 +64,7 @@ class _Inserter:
 
     def hold(self, value: Value, like: QTensor) -> Value:
         self.codes[value], self.shapes[value] = (
-            Value(value.aval, quantized=f"{like.dtype} {grid_of(like).describe()}"),
+            Value(value.aval, quantized=f"{like.dtype} {describe_grid(like)}"),
             like,
         )
         return self.codes[value]
@@ -237,7 +237,7 @@ def _of_layer(stored: Value, layers: Layers, nodes: list[Node]) -> Value:
 def _after(moves: tuple[Move, ...], like: QTensor) -> QTensor | None:
     """The shapes of a tensor after `moves`, or None if they would scatter the values that share a scale."""
     for move in moves:
-        grid, shape = grid_of(like), move.after if move.kind == "reshape" else move.before
+        grid, shape = grid_of(as_sorted(like)), move.after if move.kind == "reshape" else move.before
         if shape != like.shape and reshaped_granularity(like.shape, grid.counts, grid.blocks, shape) is None:
             return None
         like = jax.eval_shape(_from_the_origin(move), like)

@@ -1,0 +1,1 @@
+"""Hugging Face checkpoints: other tools' quantized weights in, and compressed-tensors out."""

@@ -1,0 +1,145 @@
+"""Reading compressed-tensors, which llm-compressor writes: integers, FP8, MXFP8, MXFP4 and NVFP4."""
+
+import functools
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxq.checkpoints.folder import Stored
+from jaxq.checkpoints.layer import FLOATS, Codes, Layer, Reader, matrix, take
+from jaxq.core.granularity import block_count
+from jaxq.core.qtype import QType, float4_e2m1fn, float8_e4m3fn
+from jaxq.formats.bitstream import from_rows
+from jaxq.formats.fields import field, naming, one_of, pair_of_sizes, pattern
+
+# Whether each format's codes are `weight_packed`, and the types of its scales.
+_FORMATS = {
+    "pack-quantized": (True, FLOATS),
+    **dict.fromkeys(["int-quantized", "float-quantized", "naive-quantized"], (False, FLOATS)),
+    "nvfp4-pack-quantized": (True, ("float8_e4m3fn",)),
+    "mxfp4-pack-quantized": (True, ("uint8", "float8_e8m0fnu")),
+    "mxfp8-quantized": (False, ("uint8", "float8_e8m0fnu")),
+}
+_TYPES: dict[str, dict[int, QType]] = {
+    "int": {bits: QType(bits) for bits in range(2, 9)},
+    "float": {4: float4_e2m1fn, 8: float8_e4m3fn},
+}
+_ALL = 0  # as a block's size
+
+
+class _Group(NamedTuple):
+    targets: list[str]
+    dtype: QType
+    block: tuple[int, int]
+    symmetric: bool
+    is_packed: bool
+    scale_types: tuple[str, ...]
+
+
+def compressed_tensors(config: dict[str, Any]) -> Reader:
+    sparsity = config.get("sparsity_config") and field(config, "sparsity_config", dict)
+    if config.get("transform_config") or (sparsity and sparsity.get("format") != "dense"):
+        raise ValueError("its weights are rotated or stored sparse, which jaxq cannot represent. Use a plain scheme.")
+    groups, entries = [], field(config, "config_groups", dict) if config.get("config_groups") else {}
+    for name in entries:
+        with naming(name):
+            if (entry := field(entries, name, dict)).get("weights"):
+                groups.append(_group(entry | {"format": entry.get("format") or config.get("format")}))
+    ignored = _names(config, "ignore") if config.get("ignore") else []
+    version = tuple(map(int, re.findall(r"\d+", str(config.get("version", "")))[:2]))
+    return functools.partial(_layers, groups, ignored, () < version < (0, 18))
+
+
+def _names(entry: dict[str, Any], key: str) -> list[str]:
+    names = [field({key: name}, key, str) for name in field(entry, key, list)]
+    return ["re:" + pattern(name[3:]).pattern if name.startswith("re:") else name for name in names]
+
+
+def _group(entry: dict[str, Any]) -> _Group:
+    weights = {"type": "int", "symmetric": True} | field(entry, "weights", dict)
+    strategy = one_of(weights, "strategy", {x: x for x in ("tensor", "channel", "group", "tensor_group", "block")})
+    block = {"tensor": (_ALL, _ALL), "channel": (1, _ALL)}.get(strategy) or (
+        pair_of_sizes(weights, "block_structure")
+        if strategy == "block"
+        else pair_of_sizes({"group_size": [1, field(weights, "group_size", int)]}, "group_size")
+    )
+    dtype, symmetric = one_of(weights, "num_bits", one_of(weights, "type", _TYPES)), field(weights, "symmetric", bool)
+    if not (symmetric or dtype.is_integer):
+        raise ValueError(f"{dtype} with zero points cannot be represented. Use a symmetric scheme.")
+    return _Group(_names(entry, "targets"), dtype, block, symmetric, *one_of(entry, "format", _FORMATS))
+
+
+def _closeness(target: str, name: str) -> int:
+    """A layer's own name comes before a pattern, and that before a class. Files do not record a layer's class."""
+    if target.startswith("re:"):
+        return 3 * bool(re.match(target[3:], name))
+    if target.isidentifier() and not target.islower():
+        return 1 + (("Embedding" in target) == bool(re.search("embed|wte", name)))
+    return 4 * (target == name)
+
+
+def _layers(groups: list[_Group], ignored: list[str], is_old: bool, tensors: dict[str, Stored]) -> Iterator[Layer]:
+    for name in [name.removesuffix(".weight_scale") for name in tensors if name.endswith(".weight_scale")]:
+        scale = tensors.pop(f"{name}.weight_scale")
+        ranked = [(_closeness(target, name), group) for group in groups for target in group.targets]
+        closeness, group = max(ranked, key=lambda pair: pair[0], default=(0, None))
+        if group is None or not closeness or any(_closeness(target, name) > 2 for target in ignored):
+            raise scale.error(
+                "the quantization config leaves its layer in float. Use the config that was saved with it."
+            )
+        yield _layer(name, group, scale, tensors, is_old)
+
+
+def _layer(name: str, group: _Group, scale: Stored, tensors: dict[str, Stored], is_old: bool) -> Layer:
+    dtype, source = group.dtype, take(tensors, f"{name}.weight{'_packed' * group.is_packed}", scale)
+    given_shape = tensors.pop(f"{name}.weight_shape", None)
+    if group.is_packed and dtype.is_integer:
+        given_shape = given_shape or take(tensors, f"{name}.weight_shape", source)
+        outputs, inputs = given_shape.expect(("int64", "int32"), (2,)).read().tolist()
+        matrix(source, ("int32",))
+        fields = _unpacker(source, dtype.bits, (outputs, inputs), is_old)
+        codes = Codes(source, dtype.bits, is_offset=True, fields=fields)
+    else:
+        types = ("uint8",) if dtype == float4_e2m1fn else ("int8",) if dtype.is_integer else (str(dtype),)
+        codes = Codes(matrix(source, types), 4 if dtype == float4_e2m1fn else 8)
+        outputs, inputs = source.shape[0], source.shape[1] * 8 // codes.bits
+    block = group.block[0] or outputs, group.block[1] or inputs
+    layer = Layer(f"{name}.weight", (outputs, inputs), dtype, block, codes, scale)
+    flat = [(layer.counts[0],)] * (layer.counts[1] == 1) + [()] * (layer.counts == (1, 1))
+    scale.expect(group.scale_types, layer.counts, *flat)
+
+    key = f"{name}.weight_zero_point"
+    if (zeros := tensors.pop(key, None) if group.symmetric else take(tensors, key, source)) is not None:
+        if group.symmetric:  # some versions save their zeros
+            if zeros.read().astype(np.float32).any():
+                raise zeros.error("it is not zero, but the quantization config says symmetric.")
+        elif zeros.dtype == np.int32:
+            unpack = _unpacker(zeros._replace(shape=zeros.shape[::-1]), dtype.bits, layer.counts[::-1], is_old)
+            layer = layer._replace(zero_points=functools.partial(_zero_points, zeros, unpack, layer))
+        else:
+            layer = layer._replace(zero_points=zeros.expect(("int8",), layer.counts, *flat).read)
+    if scale.dtype.name == "float8_e4m3fn":
+        layer = layer._replace(divisor=take(tensors, f"{name}.weight_global_scale", source).expect(FLOATS, (1,), ()))
+    if (order := tensors.pop(f"{name}.weight_g_idx", None)) is not None:
+        layer = layer._replace(groups=order.expect(("int32", "int64"), (inputs,)))
+    return layer
+
+
+def _unpacker(source: Stored, bits: int, shape: tuple[int, ...], is_old: bool) -> Any:
+    """None for a run of bits. Before version 0.18 a field never crossed a word, which the width mostly shows."""
+    rows, count = shape
+    run, in_words = (rows, block_count(count * bits, 32)), (rows, block_count(count, 32 // bits))
+    source.expect(("int32",), run, in_words)
+    if 32 % bits == 0 or source.shape != in_words or (run == in_words and not is_old):
+        return None
+    shifts = np.arange(32 // bits, dtype=np.int32) * bits
+    return lambda words: ((words[..., None] >> shifts) & (2**bits - 1)).astype(np.uint8).reshape(len(words), -1)
+
+
+def _zero_points(zeros: Stored, unpack: Any, layer: Layer) -> np.ndarray:
+    """They are packed along the outputs."""
+    words, bits = zeros.read().T, layer.dtype.bits
+    fields = unpack(words) if unpack else from_rows(words, bits)
+    return fields[:, : layer.counts[0]].T.astype(np.int32) - 2 ** (bits - 1)

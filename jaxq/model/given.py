@@ -1,0 +1,63 @@
+"""Weights that are QTensors in `params` already, as a loaded checkpoint has them. To `fn` they look like floats."""
+
+import collections
+import contextlib
+from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxq.core.qtensor import QTensor, order_of, stored_codes
+from jaxq.model.state import state_paths
+from jaxq.model.trees import Partitioned, is_qtensor, partition, path_of
+
+if TYPE_CHECKING:
+    from jaxq.model.prepared import PreparedModel
+
+_TRACING_ERRORS = TypeError, ValueError, AttributeError
+
+
+def as_floats_or_tensors(params: Any, prepare: Callable[[Collection[str]], "PreparedModel"]) -> "PreparedModel":
+    """`prepare` takes the paths whose QTensors `fn` is to see as floats. A function may also be written for QTensors.
+
+    One that runs either way, as `x @ w` does, keeps getting plain integer tensors as they are, since the layout of
+    the models that were saved from it depends on that.
+    """
+    tensors = {path_of(keys): x for keys, x in jax.tree.leaves_with_path(params, is_qtensor) if is_qtensor(x)}
+    state = state_paths(partition(params, "params").structure) if tensors else ()
+    if not (given := [path for path in tensors if f"{path}/int_repr" not in state]):
+        return prepare(())
+    first, second = ([], given) if all(_is_plain(tensors[path]) for path in given) else (given, [])
+    try:
+        model = prepare(first)
+    except _TRACING_ERRORS as error:
+        with contextlib.suppress(*() if "QTensor" in str(error) else _TRACING_ERRORS):
+            return prepare(second)
+        raise
+    if not model.sites:
+        with contextlib.suppress(*_TRACING_ERRORS):
+            return prepare(second)
+    return model
+
+
+def _is_plain(q: QTensor) -> bool:
+    return q.dtype.is_integer and q.scale_dtype == jnp.float32 and order_of(q) is None
+
+
+def float_type(params: Partitioned, call: Partitioned) -> Any:
+    """The type that a given weight seems to have: that of most other parameters, or else of the arguments."""
+    for arrays in params.arrays, call.arrays:
+        types = [x.dtype for x in arrays if not is_qtensor(x) and jnp.issubdtype(x.dtype, jnp.floating)]
+        if types:
+            return jax.dtypes.canonicalize_dtype(collections.Counter(types).most_common(1)[0][0])
+    return jnp.float32
+
+
+def traced_in_place_of(stored: Any, aval: jax.ShapeDtypeStruct) -> Any:
+    """For a QTensor, the floats of `aval`. Anything else stays."""
+    if not isinstance(stored, QTensor):
+        return stored
+    codes = jax.typeof(stored_codes(stored))
+    keeps_sharding = codes.sharding.mesh.explicit_axes and codes.ndim == aval.ndim
+    return aval.update(sharding=codes.sharding) if keeps_sharding else aval
