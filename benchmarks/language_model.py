@@ -37,6 +37,9 @@ def int4(method: str) -> jaxq.Spec:
 
 
 INT8, DYNAMIC = jaxq.Spec(jaxq.qint8), jaxq.Spec(jaxq.qint8, granularity="token", dynamic=True)
+FP8, FP8_DYNAMIC = jaxq.Spec(jnp.float8_e4m3fn), jaxq.Spec(jnp.float8_e4m3fn, granularity="token", dynamic=True)
+MXFP4 = jaxq.Spec(jnp.float4_e2m1fn, block_size=32, scale_dtype=jnp.float8_e8m0fnu)
+NVFP4 = jaxq.Spec(jnp.float4_e2m1fn, block_size=16, scale_dtype=jnp.float8_e4m3fn)
 # Each row's recipe, and how its weights are rounded.
 ROWS = {
     "int4": (recipe(int4("tight")), "nearest"),
@@ -47,6 +50,11 @@ ROWS = {
     "dynamic": (recipe(INT8, DYNAMIC), "nearest"),
     "dynamic-smooth": (recipe(INT8, DYNAMIC, smooth=True), "nearest"),
     "dynamic-best": (recipe(INT8, DYNAMIC), "best"),
+    "fp8": (recipe(FP8, FP8_DYNAMIC), "nearest"),
+    "fp8-best": (recipe(FP8, FP8_DYNAMIC), "best"),
+    "nf4": (recipe(jaxq.Spec(jaxq.nf4, block_size=64)), "nearest"),
+    "mxfp4": (recipe(MXFP4), "nearest"),
+    "nvfp4": (recipe(NVFP4), "nearest"),
     "static": (recipe(INT8, INT8), "nearest"),
     "static-smooth": (recipe(INT8, INT8, smooth=True), "nearest"),
     "static-best": (recipe(INT8, INT8), "best"),

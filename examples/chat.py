@@ -1,6 +1,8 @@
 """Quantize SmolLM2-135M-Instruct's weights, and stream its answer to a prompt on whichever device JAX finds.
 
     python examples/chat.py "Why is the sky blue?"
+    python examples/chat.py --save int4    # also write it as a checkpoint for transformers or vLLM
+    python examples/chat.py --model int4   # run a checkpoint of this model that jaxq or another tool has quantized
 
 The model is Hugging Face's HuggingFaceTB/SmolLM2-135M-Instruct (Apache-2.0). The first run downloads it, and takes a
 few minutes on a CPU to quantize it with the best recipe. The result is kept for later runs.
@@ -9,6 +11,8 @@ few minutes on a CPU to quantize it with the best recipe. The result is kept for
 import argparse
 import functools
 import hashlib
+import json
+import shutil
 import time
 from pathlib import Path
 from typing import NamedTuple
@@ -16,7 +20,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from safetensors.numpy import load_file
 
 import jaxq
 
@@ -31,6 +34,7 @@ PROJECT = Path(__file__).resolve().parent.parent
 # Weight-only. The embedding is also the output layer, and keeps eight bits.
 INT8 = jaxq.Recipe(jaxq.Spec(jaxq.qint8), activations=None)
 INT4 = jaxq.Recipe(jaxq.Spec(jaxq.qint4, block_size=32), activations=None, rules=[("embed_tokens", INT8)])
+AS_IT_IS = jaxq.Recipe(rules=[("*", None)])  # QTensors keep their codes, and floats stay floats
 
 
 class Config(NamedTuple):
@@ -49,13 +53,32 @@ def download(name):
     return hf_hub_download(MODEL, name)
 
 
-def load_params(dtype):
-    """The checkpoint in its own `[out, in]` layout, with the layers stacked for `scan`."""
-    arrays = load_file(download("model.safetensors"))
-    arrays = {name.removeprefix("model.").removesuffix(".weight"): array for name, array in arrays.items()}
-    names = [name.removeprefix("layers.0.") for name in arrays if name.startswith("layers.0.")]
-    layers = {name: np.stack([arrays.pop(f"layers.{i}.{name}") for i in range(SMOLLM2.layers)]) for name in names}
-    return jax.tree.map(lambda array: jnp.asarray(array, dtype), arrays | {"layers": layers})
+def load_params(dtype, source=MODEL):
+    """A checkpoint in its own `[out, in]` layout, with the layers stacked for `scan`. Its QTensors stay as they are."""
+    tensors = {
+        name.removeprefix("model.").removesuffix(".weight"): x if isinstance(x, jaxq.QTensor) else x.astype(dtype)
+        for name, x in jaxq.hf.load(source).items()
+        if name.endswith(".weight")
+    }
+    names = [name.removeprefix("layers.0.") for name in tensors if name.startswith("layers.0.")]
+    count = sum(name.endswith("input_layernorm") for name in tensors)
+    layers = [{name: tensors.pop(f"layers.{i}.{name}") for name in names} for i in range(count)]
+    return tensors | {"layers": jax.tree.map(lambda *leaves: jnp.stack(leaves), *layers)}
+
+
+def save_checkpoint(folder, qmodel, activations=None):
+    """Undo `load_params` for a converted model. The tied embedding goes back to floats, as transformers needs it."""
+    tensors = {}
+    for path, x in qmodel["params"].items():
+        if path.endswith(("/smoothing", "]")):  # for `save` to refuse, since the model is wrong without them
+            tensors[path] = x
+        elif path.startswith("layers/"):
+            tensors |= {f"model.layers.{i}.{path.removeprefix('layers/')}.weight": layer for i, layer in enumerate(x)}
+        else:
+            tensors[f"model.{path}.weight"] = jaxq.dequantize(x) if isinstance(x, jaxq.QTensor) else x
+    jaxq.hf.save(folder, tensors, json.loads(Path(download("config.json")).read_bytes()), activations=activations)
+    for name in "tokenizer.json", "tokenizer_config.json":
+        shutil.copyfile(download(name), Path(folder, name))
 
 
 def load_tokenizer():
@@ -190,6 +213,9 @@ def main():
     parser.add_argument("--text", type=Path, action="append", help="a file to calibrate on; by default, jaxq's manual")
     parser.add_argument("--windows", type=int, default=32, help="at most, to calibrate on; 0 rounds to nearest at once")
     parser.add_argument("--keep", type=Path, default=PROJECT / "build", help="the folder for the quantized model")
+    checkpoint = parser.add_mutually_exclusive_group()
+    checkpoint.add_argument("--model", help="the folder or hub name of a checkpoint of this model, to run as it is")
+    checkpoint.add_argument("--save", type=Path, help="a folder to write the quantized model to, as compressed-tensors")
     options = parser.parse_args()
     tokenizer = load_tokenizer()
     prompt = tokenizer.encode(TEMPLATE.format(options.prompt)).ids
@@ -199,11 +225,19 @@ def main():
     dtype = jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16
     params = load_params(dtype)
     recipe = INT4 if options.bits == 4 else INT8
-    if options.windows > 0:
+    if options.model:
+        loaded = load_params(dtype, options.model)
+        shapes = [{k: x.shape for k, x in each["layers"].items()} for each in (loaded, params)]
+        if shapes[0] != shapes[1]:
+            parser.error(f"{options.model} has other layers than {MODEL}, which is the one model that this runs")
+        infer, qmodel = quantize(loaded, AS_IT_IS)
+    elif options.windows > 0:
         windows = np.random.default_rng(0).permutation(load_windows(options.text or sorted(PROJECT.glob("docs/*.md"))))
         infer, qmodel = quantize_well(params, recipe, windows[: options.windows], options.keep)
     else:
         infer, qmodel = quantize(params, recipe)
+    if options.save:
+        save_checkpoint(options.save, qmodel)
 
     with jaxq.use_pallas(options.pallas):
         stream = tokenizer.decode_stream()
@@ -213,7 +247,10 @@ def main():
             print(stream.step(token) or "", end="", flush=True)
 
         print(f"\n\nOn {jax.devices()[0].device_kind}:")
-        for name, forward, model in (f"int{options.bits}", infer, qmodel), (dtype.__name__, llama, params):
+        for name, forward, model in (
+            ("loaded" if options.model else f"int{options.bits}", infer, qmodel),
+            (dtype.__name__, llama, params),
+        ):
             size = sum(array.nbytes for array in jax.tree.leaves(model))
             speed = tokens_per_second(generate(forward, model, prompt, options.tokens, dtype))
             print(f"{name:>8}: {size:>11,} bytes, {speed:.1f} tokens per second")

@@ -1,8 +1,9 @@
 """A checkpoint's files, on disk or on the hub: its config, and where each tensor's bytes lie. Only JSON is parsed."""
 
+import functools
 import json
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
@@ -60,6 +61,7 @@ class Folder(NamedTuple):
     name: str
     find: Callable[[str], Path | None]  # the file of this name, fetched if need be
     local: Path | None = None
+    failures: Mapping[str, str] = {}  # by file, why the hub did not give it
 
     def json(self, name: str) -> dict[str, Any]:
         """Empty if there is no such file."""
@@ -88,7 +90,8 @@ class Folder(NamedTuple):
             if shard not in found:
                 if (path := self.find(shard)) is None:
                     raise FileNotFoundError(
-                        f"{self.name}: the shard {shard}, which holds {name}, is missing. Fetch it."
+                        f"{self.name}: the shard {shard}, which holds {name}, is missing. "
+                        f"{self.failures.get(shard, 'Fetch it.')}"
                     )
                 found[shard] = _header(path)
             if name not in found[shard]:
@@ -102,7 +105,7 @@ class Folder(NamedTuple):
         if len(paths) != 1 or "-of-" in paths[0].name:
             raise FileNotFoundError(
                 f"{self.name} has neither {SINGLE_FILE} nor {INDEX}. Pickles such as pytorch_model.bin are never "
-                "read: convert them to safetensors."
+                f"read: convert them to safetensors. {self.failures.get(SINGLE_FILE, '')}".strip()
             )
         return paths[0]
 
@@ -116,29 +119,25 @@ def open_folder(source: FilePath, revision: str | None) -> Folder:
         raise ValueError(f"{path} is a file. Pass the checkpoint's folder or, for a file of jaxq's, use jaxq.load.")
     if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source):
         raise FileNotFoundError(f"There is no folder {path}. Pass a checkpoint's folder, or a hub name as a str.")
-    return Folder(source, lambda name: _download(source, name, revision))
+    failures: dict[str, str] = {}
+    return Folder(source, functools.cache(functools.partial(_download, source, revision, failures)), None, failures)
 
 
-def _download(repository: str, name: str, revision: str | None) -> Path | None:
+def _download(repository: str, revision: str | None, failures: dict[str, str], name: str) -> Path | None:
+    """Offline or behind a mirror, a file that the repository lacks fails like any other. Only the config must come."""
     try:
-        from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+        from huggingface_hub import errors, hf_hub_download
     except ImportError as error:
         raise ImportError(
             f'There is no folder {repository}. To fetch it from the hub: pip install "jaxq[hf]"'
         ) from error
     try:
         return Path(hf_hub_download(repository, name, revision=revision))
-    except errors.RemoteEntryNotFoundError:
+    except (errors.EntryNotFoundError, errors.HfHubHTTPError, errors.HFValidationError) as error:
+        failures[name] = f"The hub did not give {name}: {error}"
+        if name == CONFIG:
+            raise FileNotFoundError(f"There is no folder {repository}. {failures[name]}") from None
         return None
-    except (OSError, errors.HFValidationError) as error:
-        # Offline, the cache still knows of a file that the repository lacks.
-        if isinstance(error, errors.LocalEntryNotFoundError) and try_to_load_from_cache(
-            repository, name, None, revision
-        ):
-            return None
-        raise FileNotFoundError(
-            f"There is no folder {repository}, and the hub did not give its {name}: {error}"
-        ) from None
 
 
 def _header(path: Path) -> dict[str, Stored]:

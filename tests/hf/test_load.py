@@ -117,7 +117,7 @@ def test_the_hub_is_asked_for_the_listed_files_alone(monkeypatch):
     def download(repository, name, revision):
         asked.append((repository, revision, name))
         if not (path := CHECKPOINTS / "ct_int4" / name).exists():
-            raise hub.errors.RemoteEntryNotFoundError.__new__(hub.errors.RemoteEntryNotFoundError)
+            raise hub.errors.EntryNotFoundError("404")
         return str(path)
 
     monkeypatch.setattr(hub, "hf_hub_download", download)

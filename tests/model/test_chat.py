@@ -76,11 +76,14 @@ def test_an_int8_cache_and_the_best_recipe_which_is_kept(tmp_path, monkeypatch, 
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:::huggingface_hub")
-def test_the_quantized_model_answers(monkeypatch, capsys):
-    monkeypatch.setattr("sys.argv", ["chat.py", "What is the capital of France?", "--tokens", "12", "--windows", "0"])
-    chat.main()
-    printed = capsys.readouterr().out
-    assert "Paris" in printed
+def test_the_quantized_model_answers_and_so_does_its_checkpoint(monkeypatch, capsys, tmp_path):
+    answers = []
+    for options in ["--windows", "0", "--save", str(tmp_path)], ["--model", str(tmp_path)]:
+        monkeypatch.setattr("sys.argv", ["chat.py", "What is the capital of France?", "--tokens", "12", *options])
+        chat.main()
+        answers.append(capsys.readouterr().out)
+    printed = answers[0]
+    assert "Paris" in printed and printed.splitlines()[0] == answers[1].splitlines()[0]
     quantized, in_floats = (int(n.replace(",", "")) for n in re.findall(r"([\d,]+) bytes, [\d.]+ tokens", printed))
     assert 2.5 * quantized < in_floats
 
