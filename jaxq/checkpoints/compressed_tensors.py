@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxq.checkpoints.folder import Stored
-from jaxq.checkpoints.layer import FLOATS, Codes, Layer, Reader, matrix, take
+from jaxq.checkpoints.layer import ALL, FLOATS, Codes, Layer, Reader, matrix, take
+from jaxq.checkpoints.names import is_embedding, without_wrappers
 from jaxq.core.granularity import block_count
 from jaxq.core.qtype import QType, float4_e2m1fn, float8_e4m3fn
 from jaxq.formats.bitstream import from_rows
@@ -26,7 +27,6 @@ _TYPES: dict[str, dict[int, QType]] = {
     "int": {bits: QType(bits) for bits in range(2, 9)},
     "float": {4: float4_e2m1fn, 8: float8_e4m3fn},
 }
-_ALL = 0  # as a block's size
 
 
 class _Group(NamedTuple):
@@ -40,7 +40,8 @@ class _Group(NamedTuple):
 
 def compressed_tensors(config: dict[str, Any]) -> Reader:
     sparsity = config.get("sparsity_config") and field(config, "sparsity_config", dict)
-    if config.get("transform_config") or (sparsity and sparsity.get("format") != "dense"):
+    transforms = config.get("transform_config") and field(config, "transform_config", dict)
+    if (transforms and transforms != {"config_groups": {}}) or (sparsity and sparsity.get("format") != "dense"):
         raise ValueError("its weights are rotated or stored sparse, which jaxq cannot represent. Use a plain scheme.")
     groups, entries = [], field(config, "config_groups", dict) if config.get("config_groups") else {}
     for name in entries:
@@ -59,25 +60,31 @@ def _names(entry: dict[str, Any], key: str) -> list[str]:
 
 def _group(entry: dict[str, Any]) -> _Group:
     weights = {"type": "int", "symmetric": True} | field(entry, "weights", dict)
-    strategy = one_of(weights, "strategy", {x: x for x in ("tensor", "channel", "group", "tensor_group", "block")})
-    block = {"tensor": (_ALL, _ALL), "channel": (1, _ALL)}.get(strategy) or (
-        pair_of_sizes(weights, "block_structure")
-        if strategy == "block"
-        else pair_of_sizes({"group_size": [1, field(weights, "group_size", int)]}, "group_size")
-    )
     dtype, symmetric = one_of(weights, "num_bits", one_of(weights, "type", _TYPES)), field(weights, "symmetric", bool)
     if not (symmetric or dtype.is_integer):
         raise ValueError(f"{dtype} with zero points cannot be represented. Use a symmetric scheme.")
-    return _Group(_names(entry, "targets"), dtype, block, symmetric, *one_of(entry, "format", _FORMATS))
+    return _Group(_names(entry, "targets"), dtype, _block(weights), symmetric, *one_of(entry, "format", _FORMATS))
+
+
+def _block(weights: dict[str, Any]) -> tuple[int, int]:
+    size = field(weights, "group_size", int) if weights.get("group_size") else None
+    named = {"strategy": weights.get("strategy") or {None: "tensor", -1: "channel"}.get(size, "group")}
+    strategy = one_of(named, "strategy", {x: x for x in ("tensor", "channel", "group", "tensor_group", "block")})
+    if strategy == "block":
+        if isinstance(sizes := weights.get("block_structure"), str):  # as in "128x128"
+            sizes = list(map(int, re.findall(r"\d+", sizes)))
+        return pair_of_sizes({"block_structure": sizes}, "block_structure")
+    whole = {"tensor": (ALL, ALL), "channel": (1, ALL)}
+    return whole.get(strategy) or pair_of_sizes({"group_size": [1, size]}, "group_size")
 
 
 def _closeness(target: str, name: str) -> int:
-    """A layer's own name comes before a pattern, and that before a class. Files do not record a layer's class."""
+    """A layer's own name comes before a pattern, and that before a class."""
     if target.startswith("re:"):
         return 3 * bool(re.match(target[3:], name))
     if target.isidentifier() and not target.islower():
-        return 1 + (("Embedding" in target) == bool(re.search("embed|wte", name)))
-    return 4 * (target == name)
+        return 1 + (("Embedding" in target) == is_embedding(name))
+    return 4 * (without_wrappers(target) == without_wrappers(name))
 
 
 def _layers(groups: list[_Group], ignored: list[str], is_old: bool, tensors: dict[str, Stored]) -> Iterator[Layer]:
@@ -85,7 +92,8 @@ def _layers(groups: list[_Group], ignored: list[str], is_old: bool, tensors: dic
         scale = tensors.pop(f"{name}.weight_scale")
         ranked = [(_closeness(target, name), group) for group in groups for target in group.targets]
         closeness, group = max(ranked, key=lambda pair: pair[0], default=(0, None))
-        if group is None or not closeness or any(_closeness(target, name) > 2 for target in ignored):
+        is_told = closeness or len(groups) == 1  # a pattern may be for the names that transformers gives its layers
+        if group is None or not is_told or any(_closeness(target, name) > 2 for target in ignored):
             raise scale.error(
                 "the quantization config leaves its layer in float. Use the config that was saved with it."
             )
@@ -105,8 +113,7 @@ def _layer(name: str, group: _Group, scale: Stored, tensors: dict[str, Stored], 
         types = ("uint8",) if dtype == float4_e2m1fn else ("int8",) if dtype.is_integer else (str(dtype),)
         codes = Codes(matrix(source, types), 4 if dtype == float4_e2m1fn else 8)
         outputs, inputs = source.shape[0], source.shape[1] * 8 // codes.bits
-    block = group.block[0] or outputs, group.block[1] or inputs
-    layer = Layer(f"{name}.weight", (outputs, inputs), dtype, block, codes, scale)
+    layer = Layer(f"{name}.weight", (outputs, inputs), dtype, group.block, codes, scale)
     flat = [(layer.counts[0],)] * (layer.counts[1] == 1) + [()] * (layer.counts == (1, 1))
     scale.expect(group.scale_types, layer.counts, *flat)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from jaxq.checkpoints.folder import Stored
-from jaxq.checkpoints.layer import FLOATS, Codes, Layer, Reader, matrix, take
+from jaxq.checkpoints.layer import ALL, FLOATS, Codes, Layer, Reader, matrix, take
 from jaxq.core.granularity import block_count
 from jaxq.core.qtype import as_qtype, float4_e2m1fn
 from jaxq.formats.fields import pair_of_sizes
@@ -19,11 +19,12 @@ def fp8(config: dict[str, Any]) -> Reader:
 
 def _fp8_layers(block: tuple[int, int] | None, tensors: dict[str, Stored]) -> Iterator[Layer]:
     """`weight_scale_inv` multiplies, despite its name. With no blocks there is one scale, or one per output."""
-    for name in [name for name in tensors if f"{name}_scale_inv" in tensors or f"{name}_scale" in tensors]:
+    weights = [name for name, x in tensors.items() if name.endswith(".weight") or x.dtype.itemsize == 1]
+    for name in [name for name in weights if f"{name}_scale_inv" in tensors or f"{name}_scale" in tensors]:
         codes = matrix(tensors.pop(name), ("float8_e4m3fn", "float8_e5m2"), stacks=True)
         scale = tensors.pop(f"{name}_scale_inv", None) or tensors.pop(f"{name}_scale")
         *stack, outputs, inputs = codes.shape
-        sizes = block or (1 if scale.shape[-2:] == (outputs, 1) else outputs, inputs)
+        sizes = block or (1 if scale.shape[-2:] == (outputs, 1) else ALL, ALL)
         counts = *stack, *map(block_count, (outputs, inputs), sizes)
         flat = [(*stack,), (*stack, 1)] if counts[-2:] == (1, 1) else []
         scale.expect((*FLOATS, "float8_e8m0fnu", "uint8"), counts, *flat)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxq.checkpoints.folder import Stored
-from jaxq.checkpoints.layer import FLOATS, Codes, Layer, Reader, matrix, take
+from jaxq.checkpoints.layer import ALL, FLOATS, Codes, Layer, Reader, matrix, take
 from jaxq.core.granularity import block_count
 from jaxq.core.qtype import QType, qint4
 from jaxq.formats.bitstream import from_rows
@@ -85,7 +85,7 @@ def _grid(
 ) -> tuple[int, Stored, Stored]:
     """The group size, the scales and the packed zero points."""
     outputs, inputs = shape
-    count = block_count(inputs, size := size if size > 0 else inputs)
+    count = block_count(inputs, size := size if size > 0 else ALL)
     scale = take(tensors, f"{name}.scales", codes).expect(FLOATS, (count, outputs))
     return (
         size,

@@ -24,6 +24,7 @@ from jaxq.formats.bitstream import from_rows, to_stream
 from jaxq.formats.safetensors_file import aligned_empty
 
 FLOATS = "float16", "bfloat16", "float32"
+ALL = 2**62  # as a block's size
 _CHUNK_CODES = 2**21
 
 
@@ -116,7 +117,7 @@ def extras_of(scales: Scales) -> Extras:
 def as_qtensor(layer: Layer, scales: Scales, extras: Extras, with_codes: bool = True) -> QTensor:
     """On the host. Without codes it takes no memory for them, and shows only how it would be laid out."""
     element, ones = element_of(layer.dtype), (1,) * len(layer.shape)
-    sizes = {axis: size for axis, size in zip((-2, -1), layer.block) if layer.counts[axis] > 1}
+    sizes = {axis: size for axis, size in zip((-2, -1), layer.block) if size != ALL}
     zero_point = scales.zero_points if extras.zero_points and layer.dtype.is_integer else np.zeros(ones, np.int32)
     leaves: tuple[np.ndarray, ...] = scales.values, zero_point
     if kind := scales.values.dtype.name * (scales.values.dtype.name in BYTE_MULTIPLIERS):
@@ -127,7 +128,7 @@ def as_qtensor(layer: Layer, scales: Scales, extras: Extras, with_codes: bool = 
     shape, storage = (*layer.shape[:-1], layer.shape[-1] // per_byte), np.uint8 if per_byte > 1 else element.storage
     codes = _held_bytes(layer, scales, per_byte) if with_codes else np.broadcast_to(np.uint8(0), shape)
     q = assemble(codes.view(storage).reshape(shape), grid, None, Packing() if per_byte > 1 else None)  # type: ignore[arg-type]
-    is_sorted = extras.order and layer.groups is not None and -1 in sizes
+    is_sorted = extras.order and layer.groups is not None and layer.counts[-1] > 1
     return with_order(q, Order(-1, scales.order.reshape(*ones[1:], -1)) if is_sorted else None)  # type: ignore[arg-type]
 
 

@@ -10,6 +10,7 @@ from jaxq.checkpoints import fp8_mxfp4, gptq_awq
 from jaxq.checkpoints.compressed_tensors import compressed_tensors
 from jaxq.checkpoints.folder import CONFIG, Folder, Stored
 from jaxq.checkpoints.layer import Extras, Layer, Reader, as_qtensor, extras_of, read_scales
+from jaxq.checkpoints.names import quantization_settings
 from jaxq.core.granularity import Shape
 from jaxq.core.progress import progress
 from jaxq.formats.fields import field, naming, one_of
@@ -54,16 +55,16 @@ def read_checkpoint(folder: Folder, placement: Placement) -> dict[str, Any]:
 def _reader(folder: Folder) -> tuple[str, Reader | None]:
     """The file that has the settings, and the reader for them, if the checkpoint is quantized."""
     name, config = CONFIG, folder.json(CONFIG)
-    holders = [holder for holder in (config, config.get("text_config")) if isinstance(holder, dict)]
-    found = [(holder, key) for holder in holders for key in ("quantization_config", "compression_config")]
-    if not (found := [(holder, key) for holder, key in found if holder.get(key)]):
+    if not (found := quantization_settings(config)):
         name = "quantize_config.json"  # of older GPTQ tools
         if not (settings := folder.json(name)):
             return name, None
         found = [({name: {"quant_method": "gptq"} | settings}, name)]
     with naming(f"{folder.name}/{name}"):
         settings = field(*found[0], dict)
-        return name, one_of(settings, "quant_method", _METHODS)(settings)
+        return name, one_of({"quant_method": field(settings, "quant_method", str).lower()}, "quant_method", _METHODS)(
+            settings
+        )
 
 
 def _check_the_rest(tensors: dict[str, Stored], layers: list[Layer], config: str | None) -> None:

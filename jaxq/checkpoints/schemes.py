@@ -41,6 +41,8 @@ def activation_scheme(spec: Spec) -> dict[str, Any]:
         raise ValueError(
             f"activations must be of 8 bits with plain scales, per tensor or dynamic min-max per token, got {spec}."
         )
+    if spec.dtype.is_integer and not (spec.dtype.signed or spec.dynamic):
+        raise ValueError(f"the format's zero points are signed, got {spec}. Use jaxq.qint8 with symmetric=False.")
     strategy = {"strategy": "group", "group_size": spec.block_size} if spec.block_size else {}
     return _element(spec.dtype) | {
         "symmetric": is_symmetric(spec.dtype, spec.symmetric),
@@ -49,8 +51,8 @@ def activation_scheme(spec: Spec) -> dict[str, Any]:
     }
 
 
-def compress(q: QTensor, beside_codes: bool) -> Compressed:
-    """`beside_codes` says whether activations are quantized too, for which servers want int8 weights unpacked."""
+def compress(q: QTensor, as_bytes: bool) -> Compressed:
+    """`as_bytes` leaves int8 unpacked, as readers want it beside quantized activations and in an embedding."""
     if q.ndim != 2 or not q.size:
         raise ValueError(f"its shape is {q.shape}, but a quantized layer is one [out, in] matrix. Split up a stack.")
     if order_of(q) is not None or grid_of(q).is_expansion:
@@ -63,7 +65,12 @@ def compress(q: QTensor, beside_codes: bool) -> Compressed:
     if microscaled and q.shape[1] % block_sizes(grid.blocks, 2)[1] == 0 and _has_plain_tensor_scale(grid):
         return _compress_microscaled(codes, grid, scheme, *microscaled)
     if q.dtype == float4_e2m1fn:
-        raise ValueError(f"it is {grid.describe()}, but float4 is stored only as MXFP4 or NVFP4, in whole blocks.")
+        changed = ", under a tensor's scale that was trained or joined" * (
+            not _has_plain_tensor_scale(grid) and bool(microscaled)
+        )
+        raise ValueError(
+            f"it is {grid.describe()}{changed}, but float4 is stored only as MXFP4 or NVFP4, in whole blocks."
+        )
 
     strategy, (scale, zero_point) = _strategy(grid.widened() if grid.byte_multipliers else grid, *q.shape)
     if not np.isfinite(scale).all():
@@ -74,7 +81,7 @@ def compress(q: QTensor, beside_codes: bool) -> Compressed:
     tensors = {"weight_scale": scale}
     if not q.dtype.is_integer:
         return Compressed("float-quantized", scheme, tensors | {"weight": codes.view(jnp.float8_e4m3fn)})
-    signed, is_packed = codes.view(np.uint8) - np.uint8(middle), not (beside_codes and bits == 8)
+    signed, is_packed = codes.view(np.uint8) - np.uint8(middle), not (as_bytes and bits == 8)
     if zero_point.any():
         in_words = is_packed and strategy["strategy"] in ("channel", "group")
         tensors["weight_zero_point"] = _words(zero_point.T, bits).T if in_words else zero_point.astype(np.int8)
@@ -123,7 +130,7 @@ def _strategy(grid: Grid, outputs: int, inputs: int) -> tuple[dict[str, Any], li
                 f"it is {grid.describe()}, but the format has scales per output, or per whole group of inputs. "
                 f"Store it as [out, in], in blocks that divide {inputs}."
             )
-        strategy = {"strategy": "group", "group_size": wide} if groups > 1 else strategy
+        strategy = {"strategy": "group", "group_size": wide} if groups > 1 or wide == inputs > 1 else strategy
     return strategy, [np.broadcast_to(on_host(leaf), (rows, groups)) for leaf in grid.leaves]
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxq.checkpoints import schemes
 from jaxq.checkpoints.folder import CONFIG, INDEX, SHARD, SINGLE_FILE, TYPES
+from jaxq.checkpoints.names import is_embedding, quantization_settings, target
 from jaxq.core.progress import progress
 from jaxq.core.qtensor import QTensor
 from jaxq.core.warn import warn
@@ -49,7 +50,7 @@ def write_checkpoint(
         if len(shards) > 1:
             _write_json(draft / INDEX, {"metadata": {"total_size": size}, "weight_map": places})
         if groups:
-            settings["quantization_config"] = _quantization_config(list(groups.values()), tensors)
+            settings["quantization_config"] = _quantization_config(list(groups.values()), tensors, settings)
         _write_json(draft / CONFIG, settings)
 
 
@@ -73,31 +74,31 @@ def _check(name: Any, tensors: Mapping[str, Any], config: Mapping[str, Any], inp
             raise ValueError(
                 "this is the scale of static activations. Pass their Spec as activations=, or leave it out."
             )
+        if part == "input_zero_point" and (inputs is None or inputs["symmetric"]) and on_host(value).any():
+            raise ValueError("it is not zero, but the activations are symmetric. Give their Spec symmetric=False.")
         if part.startswith("weight_") and isinstance(tensors.get(f"{layer}.weight"), QTensor):
             raise ValueError("this name is kept for a part of the layer's quantized weight. Leave it out.")
         return
     if part != "weight":
         raise ValueError("only a layer's weight can be quantized. Name it '<layer>.weight', or dequantize it.")
-    if config.get("tie_word_embeddings") and (_is_embedding(layer) or layer == "lm_head"):
+    is_tied = config.get("tie_word_embeddings", not any(key.endswith("lm_head.weight") for key in map(str, tensors)))
+    if is_tied and (is_embedding(layer) or layer.endswith("lm_head")):
         raise ValueError("transformers cannot tie a quantized embedding to the output layer. Dequantize it.")
-    if inputs is not None and is_static and not _is_embedding(layer):
+    if is_embedding(layer) and value.dtype.bits != 8:
+        raise ValueError(
+            f"transformers reads a quantized embedding of 8 bits alone, got {value.dtype}. Use int8 or FP8."
+        )
+    if inputs is not None and is_static and not is_embedding(layer):
         needed = ["input_scale"] + ["input_zero_point"] * (not inputs["symmetric"])
         if missing := [key for key in (f"{layer}.{part}" for part in needed) if np.shape(tensors.get(key, ())) != (1,)]:
             raise ValueError(f"static activations need {missing[0]}, of shape [1]. Add it, or make them dynamic.")
-
-
-def _is_embedding(layer: str) -> bool:
-    return layer.rpartition(".")[2].startswith(("embed_tokens", "wte", "word_embeddings"))
 
 
 def _plain_settings(config: Mapping[str, Any], inputs: dict[str, Any] | None) -> dict[str, Any]:
     """`config` as JSON has it, without what it says of quantization."""
     with naming("config must hold what config.json does"):
         settings = json.loads(json.dumps(dict(config)))
-    holders = [holder for holder in (settings, settings.get("text_config")) if isinstance(holder, dict)]
-    old = json.dumps(
-        [holder.pop(key, None) for holder in holders for key in ("quantization_config", "compression_config")]
-    )
+    old = json.dumps([holder.pop(key) for holder, key in quantization_settings(settings)])
     if inputs is None and ('"input_activations": {' in old or '"activation_scheme"' in old):
         warn("config had quantized activations, but this checkpoint is weight-only. Pass their Spec as activations=.")
     return settings
@@ -119,23 +120,29 @@ def _arrays(name: str, value: Any, inputs: dict[str, Any] | None, groups: dict[s
     if not isinstance(value, QTensor):
         return {name: on_host(value)}
     layer = name.removesuffix(".weight")
-    inputs = None if _is_embedding(layer) else inputs
-    found = schemes.compress(value, beside_codes=inputs is not None)
+    inputs = None if is_embedding(layer) else inputs
+    found = schemes.compress(value, as_bytes=inputs is not None or is_embedding(layer))
     group = {"format": found.format, "weights": found.scheme, "input_activations": inputs}
     groups.setdefault(json.dumps(group), group | {"targets": []})["targets"].append(layer)
     return {f"{layer}.{part}": array for part, array in found.tensors.items()}
 
 
-def _quantization_config(groups: list[dict[str, Any]], tensors: Mapping[str, Any]) -> dict[str, Any]:
+def _quantization_config(
+    groups: list[dict[str, Any]], tensors: Mapping[str, Any], config: dict[str, Any]
+) -> dict[str, Any]:
     """Layers are listed by name, since the tensors do not show their classes."""
     formats, quantized = {group["format"] for group in groups}, {name for group in groups for name in group["targets"]}
     matrices = [name.removesuffix(".weight") for name, x in tensors.items() if name.endswith(".weight") and x.ndim == 2]
+    is_tied = not any(name.endswith("lm_head") for name in matrices)
     return {
         "quant_method": "compressed-tensors",
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
         "quantization_status": "compressed",
-        "config_groups": {f"group_{i}": group for i, group in enumerate(groups)},
-        "ignore": [name for name in dict.fromkeys([*matrices, "lm_head"]) if name not in quantized],
+        "config_groups": {
+            f"group_{i}": group | {"targets": [target(name, config) for name in group["targets"]]}
+            for i, group in enumerate(groups)
+        },
+        "ignore": [target(name, config) for name in (*matrices, *["lm_head"] * is_tied) if name not in quantized],
     }
 
 

@@ -36,7 +36,7 @@ class IntegerMultipliers(NamedTuple):
         """The type that holds codes of `dtype` times their multipliers."""
         if not dtype.signed or not 1 <= self.bits <= 16 - dtype.bits:
             raise ValueError(
-                f"a blockwise expansion needs signed integer codes that make at most 16 bits with their multipliers, "
+                "a blockwise expansion needs signed codes, and integers of at most 16 bits with their multipliers, "
                 f"got {dtype} with multiplier_bits={self.bits}. Use a signed type, and 1 or more multiplier bits."
             )
         return qint8 if dtype.bits + self.bits <= 8 else qint16

@@ -7,8 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxq.core.qtensor import QTensor, order_of, stored_codes
+from jaxq.core.sizes import is_symbolic
+from jaxq.core.warn import warn
+from jaxq.model.mistakes import listed
 from jaxq.model.state import state_paths
 from jaxq.model.trees import Partitioned, is_qtensor, partition, path_of
 
@@ -35,10 +39,18 @@ def as_floats_or_tensors(params: Any, prepare: Callable[[Collection[str]], "Prep
         with contextlib.suppress(*() if "QTensor" in str(error) else _TRACING_ERRORS):
             return prepare(second)
         raise
-    if not model.sites:
-        with contextlib.suppress(*_TRACING_ERRORS):
-            return prepare(second)
-    return model
+    if first:
+        return model
+    try:
+        as_floats = prepare(given)
+    except _TRACING_ERRORS:
+        return model
+    if missed := [path for path in as_floats.given if model.sites and any(as_floats.uses.get(path, ()))]:
+        warn(
+            f"fn multiplies the QTensors {listed(missed)} itself, so the recipe leaves their activations in float. "
+            "To have it quantize those too, write jnp.matmul or jnp.einsum in place of `@`."
+        )
+    return model if model.sites else as_floats
 
 
 def _is_plain(q: QTensor) -> bool:
@@ -46,12 +58,11 @@ def _is_plain(q: QTensor) -> bool:
 
 
 def float_type(params: Partitioned, call: Partitioned) -> Any:
-    """The type that a given weight seems to have: that of most other parameters, or else of the arguments."""
-    for arrays in params.arrays, call.arrays:
-        types = [x.dtype for x in arrays if not is_qtensor(x) and jnp.issubdtype(x.dtype, jnp.floating)]
-        if types:
-            return jax.dtypes.canonicalize_dtype(collections.Counter(types).most_common(1)[0][0])
-    return jnp.float32
+    """The type that a given weight seems to have: that of most values in the other parameters and the arguments."""
+    sizes = collections.Counter[Any]()
+    for x in (x for x in params.arrays + call.arrays if not is_qtensor(x) and jnp.issubdtype(x.dtype, jnp.floating)):
+        sizes[jax.dtypes.canonicalize_dtype(x.dtype)] += 1 if is_symbolic(*x.shape) else x.size
+    return max(sizes, key=sizes.__getitem__, default=np.dtype(np.float32))
 
 
 def traced_in_place_of(stored: Any, aval: jax.ShapeDtypeStruct) -> Any:

@@ -135,7 +135,14 @@ def prepare_model(fn: Callable[..., Any], recipe: Recipe, params: Partitioned, c
         raise ValueError(f"full_integer folds into float weights, but {min(given)!r} is a QTensor. Dequantize it.")
     dtype, types = float_type(params, call), {path: q.dtype for path, q in given.items()}
     floats = [traced_in_place_of(x, jax.ShapeDtypeStruct(x.shape, dtype)) for x in params.arrays]
-    program = pipeline.build(fn, recipe, params := Partitioned(floats, params.structure), call, types)
+    try:
+        program = pipeline.build(fn, recipe, params := Partitioned(floats, params.structure), call, types)
+    except TypeError as error:
+        if given:
+            error.add_note(
+                f"fn saw the QTensors of params as {dtype}, like most of its other floats. It may cast them."
+            )
+        raise
     candidates = program.candidates + [(name, name) for name in program.flow.names]
     weights = choose_tables({path: x for path, x in program.lookups.items() if path not in given}, recipe, candidates)
     multiplied = {path for _, path in program.candidates}

@@ -92,18 +92,22 @@ def _warned(result: QTensor, lost: Array) -> QTensor:
     if checks.readable(lost, wait=True):
         warn(
             "Some of these values are lost: their grid was made from zeros and they overwrite only a part of its "
-            "values, or it shares a zero point that leaves their sign no codes. Give each write a grid of its own, as "
+            "values, or it shares a zero point that leaves their sign no codes, or NVFP4's scale for the tensor is too "
+            "small for them. Give each write a grid of its own, as "
             "jaxq.quantize(zeros, axis=0) does for rows, or start from a calibrated one."
         )
     return result
 
 
 def _lost(floats: Array, codes: Array, grid: Grid, is_new: bool) -> Array:
-    """Where nothing is left of a value: on a grid made from zeros, or on a new one with no codes of its sign."""
+    """Where little is left of a value: on a grid made from zeros, or on a new one with no codes of its sign."""
     scale = jnp.minimum(abs(grid.wide_scale), abs(grid.step))
     on_blank_grid = (scale <= least_scale(grid.scale_dtype)) & (abs(floats) > 2.0**-40)
     clipped_to_zero = (codes == grid.element.zero_code(grid.zero_point)) & (abs(floats) > abs(grid.step))
-    return (on_blank_grid | (clipped_to_zero & is_new)) & jnp.isfinite(floats)
+    lost = on_blank_grid | (clipped_to_zero & is_new)
+    if (levels := grid.byte_multipliers) is not None:  # a block's scale can grow no further
+        lost |= (grid.multiplier == levels.chosen_bytes[1]) & (abs(floats) > 1.5 * grid.element.largest * grid.step)
+    return lost & jnp.isfinite(floats)
 
 
 def _indexed_axes(q: QTensor, partly_written: set[int]) -> list[int]:

@@ -99,8 +99,9 @@ def test_a_cache_gives_each_write_its_own_scales(name):
     np.testing.assert_array_equal(real(cache), jaxq.fake_quantize(start, **options))
 
 
-def test_a_write_onto_a_grid_of_zeros_warns():
-    blank = jaxq.quantize(np.zeros((2, 16)), dtype=E2M1, axis=0, block_size={1: 16}, scale_dtype=E4M3)
+@pytest.mark.parametrize("start", [0.0, 0.1])
+def test_a_write_past_the_scale_of_an_nvfp4_tensor_warns(start):
+    blank = jaxq.quantize(np.full((2, 16), start), dtype=E2M1, axis=0, block_size={1: 16}, scale_dtype=E4M3)
     with pytest.warns(jaxq.QuantizationWarning, match="are lost"):
         blank.at[0].set(np.ones(16))
 

@@ -127,6 +127,15 @@ def test_given_codes_pass_a_gradient_to_one_byte_scales():
     assert (value, gradient.tolist()) == (7 * 0.25 - 1.5 * 2, [7, -1.5])
 
 
+def test_a_learned_mx_grid_stays_mx():
+    x = normal(0, 2, 64)
+    grid = jaxq.choose_qparams(x, E2M1, axis=0, block_size={1: 32}, scale_dtype=E8M0)
+    gradient = jax.grad(lambda grid: (jaxq.fake_quantize(x, grid) ** 2).sum(), allow_int=True)(grid)
+    assert jax.tree.leaves(gradient)[0].shape == (2, 2) and jax.tree.leaves(gradient)[0].all()
+    stepped = jax.tree.map(lambda leaf: leaf * 1.7 if leaf.dtype == np.float32 else leaf, grid)
+    np.testing.assert_array_equal(jaxq.quantize(x, stepped).scale, 2 * grid.scale)
+
+
 def test_observers():
     x = normal(0, 4096)
     for method in "minmax", "mse":
@@ -145,7 +154,10 @@ def test_observers():
         (lambda x: jaxq.quantize(x, dtype=jnp.float8_e4m3fnuz), "jnp.float8_e4m3fn,"),
         (lambda x: jaxq.QTensor([-1], 1.0, dtype=E2M1), "bit patterns"),
         (lambda x: jaxq.QTensor(x.astype(E4M3), 1.0, dtype=E5M2), "holds float8_e4m3fn"),
-        (lambda x: jaxq.quantize_blockwise_expansion(x, axis=0, block_size=2, dtype=E2M1), "signed integer codes"),
+        (
+            lambda x: jaxq.quantize_blockwise_expansion(x, axis=0, block_size=2, dtype=E2M1),
+            "signed codes, and integers",
+        ),
         (lambda x: jaxq.expand(jaxq.quantize(x, scale_dtype=E8M0)), "no multipliers"),
         (lambda x: jaxq.qnn.to_encoding(jaxq.quantize(x, dtype=E4M3)), "for integers"),
         (lambda x: jaxq.qnn.ScaleOffset(1.0, 0).qparams(x.shape, E4M3), "integer type here"),

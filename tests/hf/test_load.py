@@ -131,6 +131,20 @@ def weights_with(**changes):
 
 
 @pytest.mark.parametrize(
+    "name, settings",
+    [
+        ("ct_int4_asymmetric", weights_with(strategy=None)),
+        ("ct_fp8_blocks", weights_with(block_structure="24x32")),
+        ("ct_w8a8", {"transform_config": {"config_groups": {}}, "sparsity_config": {"format": "dense"}}),
+        ("ct_w8a8", lambda settings: settings["config_groups"]["group_0"].update(targets=["re:model.language_model"])),
+        ("awq", {"quant_method": "AWQ", "version": "GEMM"}),
+    ],
+)
+def test_other_ways_to_write_a_config(name, settings, tmp_path):
+    np.testing.assert_array_equal(values(edited(name, tmp_path, settings)), values(CHECKPOINTS / name))
+
+
+@pytest.mark.parametrize(
     "name, settings, parts, message",
     [
         ("gptq_4", {"quant_method": "bitsandbytes"}, {}, "config.json: 'quant_method' must be one of"),

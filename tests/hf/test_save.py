@@ -1,6 +1,7 @@
 """What `hf.save` writes, beside what llm-compressor wrote for the same tensors."""
 
 import os
+import re
 
 import jax.numpy as jnp
 import numpy as np
@@ -104,6 +105,8 @@ def test_saving_again_replaces_the_weights_alone_or_nothing(tmp_path, monkeypatc
         (lambda: {"a": {"weight": INT8}}, {}, "flat names"),
         (lambda: {"model.embed_tokens.weight": INT8}, {}, "cannot tie"),
         (lambda: {"a.weight": INT8, "a.input_scale": W[0, :1]}, {}, "static activations"),
+        (lambda: {"a.weight": INT8}, {"activations": jaxq.Spec(jaxq.quint8)}, "zero points are signed"),
+        (lambda: {"a.weight": INT8, "a.input_zero_point": np.int8([3])}, {}, "activations are symmetric"),
         (lambda: {"a.weight": INT8}, {"activations": jaxq.Spec(FP8)}, "need a.input_scale"),
         (lambda: {"a.weight": INT8}, {"activations": jaxq.Spec(jaxq.qint4, dynamic=True)}, "of 8 bits"),
     ],
@@ -112,6 +115,24 @@ def test_what_the_format_cannot_say_is_refused(make, options, message, tmp_path)
     with pytest.raises((TypeError, ValueError), match=message):
         jaxq.hf.save(tmp_path / "out", make(), {"tie_word_embeddings": True}, **options)
     assert not list(tmp_path.iterdir())
+
+
+def test_targets_match_the_names_that_transformers_gives_a_model_of_several_parts(tmp_path):
+    int4 = jaxq.quantize(W, dtype=jaxq.qint4, axis=0, block_size={1: 64})
+    tensors = {"language_model.model.layers.0.q.weight": int4, "language_model.model.embed_tokens.weight": INT8}
+    tensors |= {"vision_tower.vision_model.layers.0.q.weight": W, "language_model.lm_head.weight": W}
+    jaxq.hf.save(tmp_path, tensors, {"text_config": {}})
+    settings = config_of(tmp_path)["quantization_config"]
+    layers, embedding = settings["config_groups"].values()
+    assert (layers["weights"]["strategy"], embedding["format"]) == ("group", "int-quantized")
+    modules = "model.language_model.layers.0.q", "model.vision_tower.layers.0.q", "lm_head"
+    for targets, expected in (layers["targets"], modules[:1]), (settings["ignore"], modules[1:]):
+        assert (
+            tuple(name for name in modules if any(re.match(x.removeprefix("re:"), name) for x in targets)) == expected
+        )
+    assert jaxq.hf.load(tmp_path).keys() == tensors.keys()
+    with pytest.raises(ValueError, match="embedding of 8 bits alone"):
+        jaxq.hf.save(tmp_path, tensors | {"language_model.model.embed_tokens.weight": int4}, {})
 
 
 def test_dropping_a_checkpoints_activations_warns(tmp_path):

@@ -1,5 +1,7 @@
 """`prepare` with params that hold QTensors already."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -99,7 +101,8 @@ def test_a_function_that_is_written_for_tensors_still_gets_them():
         (lambda p, x: x @ p["w"] @ p["head"], plain),
         (lambda p, x: x @ jaxq.dequantize(p["w"]) @ p["head"], fp8),
     ):
-        plan, qstate = calibrated(fn, params := {"w": w, "head": head}, x, recipe=dynamic)
+        with pytest.warns(jaxq.QuantizationWarning, match="w itself") if w is plain else contextlib.nullcontext():
+            plan, qstate = calibrated(fn, params := {"w": w, "head": head}, x, recipe=dynamic)
         assert plan.sites == ("head",) and "w/int_repr" in plan.convert(params, qstate)["params"]
     for w in plain, fp8:  # with nothing else to quantize, or a newer type, it is a float model
         plan, qstate = calibrated(lambda w, x: x @ w, w, x, recipe=dynamic)

@@ -7,7 +7,8 @@ import pytest
 from jax import lax
 
 import jaxq
-from jaxq.model import gptq, progress
+from jaxq.core import progress
+from jaxq.model import gptq
 from tests.model.helpers import INT4, calibrated, decibels, minmax, normal, rounded
 
 WEIGHT_ONLY = jaxq.Recipe(INT4, None)
