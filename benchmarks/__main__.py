@@ -5,9 +5,21 @@ import platform
 
 import jax
 
-from benchmarks import decode, elementwise, experts, layers, one_token, overhead, peers, plans, products, sweep
+from benchmarks import (
+    decode,
+    elementwise,
+    experts,
+    float_types,
+    layers,
+    one_token,
+    overhead,
+    peers,
+    plans,
+    products,
+    sweep,
+)
 
-MODULES = decode, one_token, products, sweep, experts, elementwise, layers, overhead, plans
+MODULES = decode, one_token, products, sweep, float_types, experts, elementwise, layers, overhead, plans
 TABLES = {module.__name__.split(".")[1]: module for module in MODULES}
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

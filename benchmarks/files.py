@@ -71,6 +71,47 @@ def write_encodings(path: Path, version: str, size: int) -> None:
     write(round(size / write(1)))
 
 
+def write_checkpoint(folder: Path, method: str, act_order: bool = False, negative_scales: bool = False) -> int:
+    """32 of Llama-3-8B's largest matrices as random int4 in groups of 128, in four shards. It gives a shard's size."""
+    rng, (outputs, inputs) = np.random.default_rng(0), (14336, 4096)
+    words = rng.integers(-(2**31), 2**31, (inputs // 8, outputs), np.int32)
+    scales = rng.uniform(-1 if negative_scales else 0.5, 1, (inputs // 128, outputs)).astype(np.float16)
+    layer = {"qweight": words, "qzeros": words[: inputs // 128, : outputs // 8].copy(), "scales": scales}
+    settings: dict[str, Any] = {"quant_method": method, "bits": 4, "group_size": 128}
+    if method == "gptq":
+        layer["g_idx"], settings["format"] = (rng.permutation if act_order else np.arange)(inputs) // 128, "gptq_v2"
+    elif method == "awq":
+        layer["qweight"] = words.reshape(inputs, -1)
+    else:
+        layer = {"weight_packed": words.reshape(outputs, -1), "weight_scale": scales.reshape(outputs, -1)}
+        layer["weight_shape"], scheme = np.array([outputs, inputs]), {"num_bits": 4, "group_size": 128}
+        settings |= {"format": "pack-quantized", "config_groups": {"all": {"targets": ["Linear"], "weights": scheme}}}
+    places = {}
+    for shard in range(4):
+        tensors = {f"layers.{8 * shard + i}.{part}": x for i in range(8) for part, x in layer.items()}
+        safetensors.numpy.save_file(tensors, folder / f"{shard}.safetensors")
+        places |= dict.fromkeys(tensors, f"{shard}.safetensors")
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    (folder / "config.json").write_text(json.dumps({"quantization_config": settings}))
+    return sum(x.nbytes for x in tensors.values())
+
+
+def checkpoints() -> None:
+    print_header("Checkpoint", "A shard, GB", "The result, GB", "Added peak, GB", "CPU, s")
+    for name, options in {
+        "compressed-tensors": ("compressed-tensors",),
+        "GPTQ": ("gptq",),
+        "GPTQ, act-order": ("gptq", True),
+        "GPTQ, half the scales negative": ("gptq", False, True),
+        "AWQ": ("awq",),
+    }.items():
+        with tempfile.TemporaryDirectory() as folder:
+            shard = write_checkpoint(Path(folder), *options)
+            seconds, peak = measure(jaxq.hf.load, Path(folder))
+            held = sum(x.nbytes for x in jaxq.hf.load(folder).values())
+        print_row(name, *(f"{n / GB:.2f}" for n in (shard, held, peak)), f"{seconds:.1f}")
+
+
 def run() -> None:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model")
@@ -100,3 +141,5 @@ def run() -> None:
 
 if __name__ == "__main__":
     run()
+    print()
+    checkpoints()

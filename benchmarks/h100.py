@@ -14,19 +14,12 @@ import jaxq
 from benchmarks import workloads
 from benchmarks.h100_compiler import Program, compile_for_h100
 from benchmarks.timing import print_header, print_row
-from benchmarks.workloads import LAYOUTS, Workload
+from benchmarks.workloads import FLOAT_FORMATS, LAYOUTS, Workload
 from examples import chat
 from jaxq import qint4, qint8, quint4, quint8
 
 SQUARE, UP, DOWN = (8192, 8192), (4096, 14336), (14336, 4096)  # inputs and outputs; the last two are Llama-3-8B's
 INT4_BY_128 = jaxq.Recipe(jaxq.Spec(qint4, block_size=128), activations=None)
-# The type of the codes, their block size and the type of their scales.
-FLOAT_FORMATS: dict[str, tuple[Any, int | None, Any]] = {
-    "FP8": (jnp.float8_e4m3fn, None, None),
-    "MXFP4": (jnp.float4_e2m1fn, 32, jnp.float8_e8m0fnu),
-    "NVFP4": (jnp.float4_e2m1fn, 16, jnp.float8_e4m3fn),
-    "NF4": (jaxq.nf4, 64, None),
-}
 
 
 class Product(NamedTuple):

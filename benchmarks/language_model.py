@@ -6,7 +6,6 @@ python -m benchmarks.language_model [row ...]
 import argparse
 import functools
 import multiprocessing
-import re
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -18,6 +17,7 @@ import numpy as np
 
 import jaxq
 from benchmarks import workloads
+from benchmarks.files import resident_bytes
 from benchmarks.timing import print_header, print_row
 from examples import chat
 
@@ -99,8 +99,7 @@ def peak_megabytes(layers: int, windows: np.ndarray) -> tuple[float, float]:
     rng = np.random.default_rng(0)
     params = jax.tree.map(lambda x: jnp.asarray(rng.standard_normal(x.shape, np.float32) / 24), shapes)
     jax.block_until_ready(quantized(params, windows, *ROWS["int4-best"]))
-    peak = int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6
-    return sum(x.nbytes for x in jax.tree.leaves(params)) / 1e6, peak
+    return sum(x.nbytes for x in jax.tree.leaves(params)) / 1e6, resident_bytes("VmHWM") / 1e6
 
 
 def main() -> None:

@@ -14,6 +14,13 @@ from examples import chat
 Shaped, bf16 = jax.ShapeDtypeStruct, jnp.bfloat16
 INT4_EXPERTS = jaxq.Recipe(jaxq.Spec(jaxq.qint4, block_size=128), None, experts=True)
 LAYOUTS = {"[out, in]": "mk,nk->mn", "[in, out]": "mk,kn->mn"}
+# The type of the codes, their block size and the type of their scales.
+FLOAT_FORMATS: dict[str, tuple[Any, int | None, Any]] = {
+    "FP8": (jnp.float8_e4m3fn, None, None),
+    "MXFP4": (jnp.float4_e2m1fn, 32, jnp.float8_e8m0fnu),
+    "NVFP4": (jnp.float4_e2m1fn, 16, jnp.float8_e4m3fn),
+    "NF4": (jaxq.nf4, 64, None),
+}
 
 
 class Call(NamedTuple):

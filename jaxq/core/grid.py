@@ -65,6 +65,11 @@ class Grid(NamedTuple):
         return jnp.broadcast_shapes(*(leaf.shape for leaf in self.leaves))
 
     @property
+    def has_own_zero_points(self) -> bool:
+        """Whether each scale has one that may change with it."""
+        return self.zero_point.shape == self.counts and self.multiplier is None and self.dtype.is_integer
+
+    @property
     def wide_scale(self) -> Array:
         """`scale` to compute with: float32, whatever a tensor stores or a `tree.map` has cast it to."""
         dtype = getattr(self.scale, "dtype", None)

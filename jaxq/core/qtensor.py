@@ -221,7 +221,7 @@ class QTensor(metaclass=_NamesTheFix):
 
 def _with_positive_scales(grid: Grid) -> Grid:
     """The same real values. An optimizer can push a tensor's scale below zero, where that of a QParams is clamped."""
-    if grid.zero_point.shape != grid.counts and grid.multiplier is None:
+    if not grid.has_own_zero_points and grid.multiplier is None:
         scale, zero_point = (checks.readable(leaf, wait=True) for leaf in grid.leaves)
         if scale is not None and zero_point is not None and ((scale < 0) & (zero_point != grid.element.middle)).any():
             raise ValueError("This QTensor has a negative scale, which no QParams can hold. Freeze it in training.")
@@ -230,7 +230,7 @@ def _with_positive_scales(grid: Grid) -> Grid:
 
 @jax.jit
 def _mirrored(grid: Grid) -> Grid:
-    if grid.zero_point.shape == grid.counts and grid.multiplier is None and grid.dtype.is_integer:
+    if grid.has_own_zero_points:
         mirrored = grid.dtype.qmin + grid.dtype.qmax - grid.zero_point
         grid = grid._replace(zero_point=jnp.where(grid.scale < 0, mirrored, grid.zero_point))
     return grid._replace(scale=abs(grid.wide_scale))

@@ -22,8 +22,7 @@ def regridded(grid: Grid, groups: list[Groups], floats: Array, given: list[Array
         return grid
     x, kept = ranges.counted(floats)
     low, high = (sign * finest.max(jnp.where(kept & (sign * x > 0), sign * x, 0)) for sign in (-1, 1))
-    zero_point, is_own = groups[1].entries.read(grid.zero_point), grid.zero_point.shape == grid.counts
-    is_own &= grid.multiplier is None and grid.dtype.is_integer
+    zero_point, is_own = groups[1].entries.read(grid.zero_point), grid.has_own_zero_points
     # A tensor does not record whether it is symmetric. It counts as such where `quantize` would have made it so.
     is_affine = (zero_point != 0) | (not grid.dtype.signed)
     step = ranges.scale_around(low, high, zero_point, grid.dtype)
