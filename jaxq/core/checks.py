@@ -124,6 +124,20 @@ def as_zero_point(zero_point: Any, dtype: QType, name: str, wait: bool) -> Any:
     return element_of(dtype).clamp(zero_point) if values is None else zero_point.astype(np.int32)
 
 
+def as_codes(codes: Any, dtype: QType) -> jax.Array:
+    """Integers in the type's storage. Traced ones cannot be checked, so they saturate."""
+    held = jnp.iinfo(codes.dtype)
+    if held.min < dtype.qmin or held.max > dtype.qmax:
+        if held.bits < 8:
+            codes = codes.astype(np.int8)
+        if (values := readable(codes, wait=True)) is not None:
+            check_codes(values, dtype, "int_repr")
+        else:
+            codes = element_of(dtype).clamp(codes)
+    # NumPy's astype copies. JAX may share a host array's memory, which its owner can still change.
+    return jnp.asarray(codes.astype(element_of(dtype).storage))
+
+
 def check_codes(values: np.ndarray, dtype: QType, name: str) -> None:
     for found in (values.min(), values.max()) if values.size else ():
         if not dtype.qmin <= found.item() <= dtype.qmax:

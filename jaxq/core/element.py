@@ -133,6 +133,15 @@ class FloatElement(_UnevenElement):
             value = jnp.where(magnitude < first, value, jnp.where(magnitude == first, self.values[first], np.nan))
         return _as_float(lax.bitcast_convert_type(value, jnp.int32) | ((codes >> self._sign) << 31))
 
+    def decode_through_float16(self, codes: Array) -> Array:
+        """The same in fewer and narrower steps, for a device whose conversion from float16 keeps subnormals."""
+        width, field = self._mantissa_bits, 2**self._sign - 1
+        bits = (codes.astype(jnp.int16) << (15 - self._sign)) >> (5 + width - self._sign)
+        bits &= np.uint16(0x8000 | field << (10 - width)).view(np.int16)
+        if self.has_nan and not np.isinf(self.values).any():
+            bits = jnp.where(bits & 0x7FFF == field << (10 - width), np.int16(0x7E00), bits)
+        return lax.bitcast_convert_type(bits, jnp.float16).astype(jnp.float32) * 2.0 ** (self._least_exponent - 113)
+
 
 class TableElement(_UnevenElement):
     """A code is an index into rising values. A midpoint takes the lower code. Selects vectorize, unlike a gather."""

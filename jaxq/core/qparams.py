@@ -174,6 +174,23 @@ def from_grid(grid: Grid) -> QParams:
     return unflatten_qparams(static, grid.leaves)
 
 
+def with_positive_scales(grid: Grid) -> Grid:
+    """The same real values. An optimizer can push a tensor's scale below zero, where that of a QParams is clamped."""
+    if not grid.has_own_zero_points and grid.multiplier is None:
+        scale, zero_point = (checks.readable(leaf, wait=True) for leaf in grid.leaves)
+        if scale is not None and zero_point is not None and ((scale < 0) & (zero_point != grid.element.middle)).any():
+            raise ValueError("This QTensor has a negative scale, which no QParams can hold. Freeze it in training.")
+    return _mirrored(grid)
+
+
+@jax.jit
+def _mirrored(grid: Grid) -> Grid:
+    if grid.has_own_zero_points:
+        mirrored = grid.dtype.qmin + grid.dtype.qmax - grid.zero_point
+        grid = grid._replace(zero_point=jnp.where(grid.scale < 0, mirrored, grid.zero_point))
+    return grid._replace(scale=abs(grid.wide_scale))
+
+
 def fit(qparams: QParams, shape: Shape) -> Grid:
     """The grid for data of `shape`, with traced values brought into range.
 

@@ -17,7 +17,7 @@ from jaxq.core.grad_carrier import WithCarrier, carriers_are_leaves, guard_lost_
 from jaxq.core.granularity import Axis, Blocks, BlockSize, Shape
 from jaxq.core.grid import LEAF_NAMES, Grid
 from jaxq.core.packing import Packing, unpack_at, unpack_codes
-from jaxq.core.qparams import QParams, as_qparams, from_grid, jitted_fit, summarize
+from jaxq.core.qparams import QParams, as_qparams, from_grid, jitted_fit, summarize, with_positive_scales
 from jaxq.core.qtype import FLOAT_TYPES, QType, QTypeLike, as_qtype
 from jaxq.core.scales import scale_dtype_of
 from jaxq.core.sizes import is_symbolic
@@ -91,7 +91,7 @@ class QTensor(metaclass=_NamesTheFix):
         if qparams is None:
             raise TypeError("scale must be a number, an array or a QParams, got None. Pass the codes' scale.")
         grid = jitted_fit(qparams, codes.shape)
-        codes = _as_codes(codes, grid.dtype)
+        codes = checks.as_codes(codes, grid.dtype)
         carrier = None
         # The leaves that a tensor holds as integers can pass no gradient on.
         if any(leaf.dtype == jnp.float32 and checks.is_tracer(leaf) for leaf in grid.leaves[1:]):
@@ -133,7 +133,7 @@ class QTensor(metaclass=_NamesTheFix):
         """The grid, to quantize other values with."""
         grid = grid_of(self)
         holds_values = grid.zero_point.dtype == np.int32 and isinstance(grid.scale, jax.Array | np.ndarray)
-        return from_grid(_with_positive_scales(grid) if holds_values else grid)
+        return from_grid(with_positive_scales(grid) if holds_values else grid)
 
     @property
     def dtype(self) -> QType:
@@ -217,37 +217,6 @@ class QTensor(metaclass=_NamesTheFix):
         def __add__(self, other: Any) -> Array: ...
 
         __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __matmul__ = __rmatmul__ = __add__
-
-
-def _with_positive_scales(grid: Grid) -> Grid:
-    """The same real values. An optimizer can push a tensor's scale below zero, where that of a QParams is clamped."""
-    if not grid.has_own_zero_points and grid.multiplier is None:
-        scale, zero_point = (checks.readable(leaf, wait=True) for leaf in grid.leaves)
-        if scale is not None and zero_point is not None and ((scale < 0) & (zero_point != grid.element.middle)).any():
-            raise ValueError("This QTensor has a negative scale, which no QParams can hold. Freeze it in training.")
-    return _mirrored(grid)
-
-
-@jax.jit
-def _mirrored(grid: Grid) -> Grid:
-    if grid.has_own_zero_points:
-        mirrored = grid.dtype.qmin + grid.dtype.qmax - grid.zero_point
-        grid = grid._replace(zero_point=jnp.where(grid.scale < 0, mirrored, grid.zero_point))
-    return grid._replace(scale=abs(grid.wide_scale))
-
-
-def _as_codes(codes: Any, dtype: QType) -> Array:
-    """Integers in the type's storage. Traced ones cannot be checked, so they saturate."""
-    held = jnp.iinfo(codes.dtype)
-    if held.min < dtype.qmin or held.max > dtype.qmax:
-        if held.bits < 8:
-            codes = codes.astype(np.int8)
-        if (values := checks.readable(codes, wait=True)) is not None:
-            checks.check_codes(values, dtype, "int_repr")
-        else:
-            codes = element_of(dtype).clamp(codes)
-    # NumPy's astype copies. JAX may share a host array's memory, which its owner can still change.
-    return jnp.asarray(codes.astype(element_of(dtype).storage))
 
 
 def assemble(stored: Array, grid: Grid, carrier: Array | None = None, packing: Packing | None = None) -> QTensor:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxq.core.element import element_of
+from jaxq.core.element import FloatElement, element_of
 from jaxq.core.granularity import block_count, spread
 from jaxq.core.packing import bit_field
 from jaxq.core.rounding import widen
@@ -102,6 +102,8 @@ def _unrolled(x: Array, w: Matrix, unit: int) -> Array:
 def _decoded_field(stored: Array, zero_point: Array, w: Matrix, index: int) -> Array:
     """The `index`-th code of every byte less its zero point, as float32."""
     element = element_of(w.dtype)
+    if isinstance(element, FloatElement):  # which drops the bits above a field
+        return element.decode_through_float16(stored >> (element.packed_bits * index))
     if w.packed_axis is None:
         return element.decode(stored, zero_point)
     # With its sign bit flipped a field is unsigned, and one instruction extracts it.

@@ -7,7 +7,7 @@ import pytest
 
 import jaxq
 from tests import oracle
-from tests.float_types.helpers import E2M1, E4M3, FORMATS, each_format, nearest, scales, tensor
+from tests.float_types.helpers import E2M1, E4M3, E5M2, FORMATS, each_format, nearest, scales, tensor
 from tests.kernels.conftest import implementation  # noqa: F401
 from tests.kernels.operands import assert_sums_close, floats
 from tests.model.helpers import normal
@@ -128,6 +128,14 @@ def test_products(implementation, name, layout, rows, inputs):  # noqa: F811
     x, x_values = tensor(inputs, 0, (rows, depth), 0) if inputs else floats(0, (rows, depth))
     subscripts = f"mk,{layout}->mn"
     assert_sums_close(jaxq.einsum(subscripts, x, w), subscripts, np.float64(x_values), np.float64(w_values))
+
+
+@pytest.mark.parametrize("dtype", [E4M3, E5M2, E2M1], ids=lambda dtype: dtype.__name__)
+def test_one_row_reads_every_code(dtype):
+    codes = np.zeros((512, 256), np.uint8)
+    codes[np.arange(512), np.arange(512) // 2] = np.arange(512) % 2 ** jnp.finfo(dtype).bits
+    found = jaxq.einsum("k,nk->n", np.ones(256, np.float32), jaxq.pack(jaxq.QTensor(codes, 1.0, dtype=dtype)))
+    np.testing.assert_array_equal(found, codes.max(1).view(dtype).astype(np.float32))
 
 
 @each_format("nf4")
