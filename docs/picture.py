@@ -1,4 +1,4 @@
-"""Draw the README's picture: python docs/picture.py"""
+"""Draw the tour's picture: python docs/picture.py"""
 
 from pathlib import Path
 
