@@ -184,6 +184,7 @@ def test_bad_onnx_bytes():
 
 @pytest.mark.parametrize("shape", [(8, 3, 5), (4, 6, 5), (64, 12, 8), (3, 5, 7)])
 @pytest.mark.parametrize("axis", [0, 1, 2])
+@pytest.mark.slow
 def test_mapping_any_axis_is_right_or_refused(shape, axis):
     codes = np.random.default_rng(0).integers(0, 16, shape)
     q = jaxq.pack(jaxq.QTensor(codes, np.ones(shape[axis]), np.zeros(shape[axis], int), jaxq.quint4, axis=axis))

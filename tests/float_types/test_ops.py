@@ -156,7 +156,7 @@ def test_experts_and_a_mesh():
         np.testing.assert_allclose(jaxq.ragged_dot(x, table, sizes), expected, atol=1e-4)
 
 
-@each_format(*FORMATS)
+@each_format()
 def test_files_cards_and_plots(name, tmp_path):
     q, x = tensor(name, 0, (3, 64), 0)
     asked = jaxq.QParams(0.25, dtype=q.dtype, scale_dtype=q.scale_dtype)

@@ -312,6 +312,7 @@ def test_a_failed_write_leaves_the_earlier_file_and_no_draft(tmp_path, monkeypat
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs a limit on file sizes")
+@pytest.mark.slow
 def test_a_save_killed_while_writing_leaves_the_earlier_file(tmp_path):
     jaxq.save(tmp_path / "model", "earlier")
     # The kernel kills the process when it writes past the limit.

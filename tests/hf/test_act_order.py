@@ -36,6 +36,7 @@ def pair():
         (lambda q: jaxq.pad(jaxq.concatenate([q, q], 1), 1), lambda x: np.pad(np.hstack([x, x]), 1), False),
     ],
 )
+@pytest.mark.slow
 def test_moves(pair, ours, expected, stays_small):
     result = ours(pair[0])
     np.testing.assert_array_equal(jaxq.dequantize(result), expected(pair[1]))

@@ -47,6 +47,7 @@ def test_the_same_tensors_and_scheme_as_llm_compressor(name, tmp_path):
         )
 
 
+@pytest.mark.slow
 def test_mixed_schemes_in_shards_read_back(tmp_path):
     quantized = [
         jaxq.quantize(W, dtype=jaxq.quint4, axis=0, block_size={1: 16}),

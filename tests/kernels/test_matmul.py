@@ -251,6 +251,7 @@ def test_onnx_cases(implementation, module):
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.slow
 def test_accelerators_get_aligned_signed_byte_dots(platform):
     def lowered(fn, *args):
         return jax.jit(fn).trace(*args).lower(lowering_platforms=(platform,)).as_text()

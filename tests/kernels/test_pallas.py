@@ -13,9 +13,10 @@ from jaxq.kernels import mosaic_gpu
 from jaxq.kernels.matrix import Matrix
 from tests.kernels.operands import assert_sums_close, floats, needs_mosaic_gpu, runs_a_kernel, tensor
 
-pytestmark = pytest.mark.slow
-
-pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="`make check-device` runs the kernels there")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(jax.default_backend() != "cpu", reason="`make check-device` runs the kernels there"),
+]
 bf16 = jnp.bfloat16
 
 

@@ -33,6 +33,7 @@ only_cuda = pytest.mark.parametrize("implementation", ["cuda"], indirect=True)
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_few_rows_as_a_reduction(implementation, layout, rows, depth, dtype, block, pack_outputs):
     w, w_values = cases.weights(layout, depth, 22, dtype, block)
     x, x_values = floats(0, (rows, depth), jnp.bfloat16)

@@ -150,6 +150,7 @@ MASKED_MODELS = {
 
 
 @pytest.mark.parametrize("name", MASKED_MODELS)
+@pytest.mark.slow
 def test_an_additive_mask_gets_no_grid(name):
     fn, mask = MASKED_MODELS[name], np.float32([[[[0, 0, 0, 0, -1e9, -1e9]]]])
     plan, qstate = calibrated(fn, THREE, X, mask, recipe=FULL)

@@ -115,6 +115,7 @@ def test_gradients_are_straight_through_with_learned_step_sizes():
         np.testing.assert_allclose(found[1][kind]["params"]["log_scale"].squeeze(), expected, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_layer_of_zeros_learns_and_so_do_the_scales():
     def fn(params, x):
         return jnp.tanh(x @ params["hidden"]) @ params["out"]

@@ -28,6 +28,7 @@ class Net:
 @pytest.mark.parametrize(
     "change", [{"act": jnp.tanh}, {"shift": X[0]}, {"axis": 1}], ids=lambda change: next(iter(change))
 )
+@pytest.mark.slow
 def test_a_new_plan_runs_the_new_model(change):
     net, outer = Net(), jax.jit(jaxq.Plan.infer)
     for _ in range(2):

@@ -61,6 +61,7 @@ def test_going_a_layer_at_a_time_changes_nothing(name, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["scan", *(pytest.param(x, marks=slow) for x in ("unrolled", "checkpoint", "nested"))])
+@pytest.mark.slow
 def test_later_layers_make_up_for_earlier_ones(name):
     fn, unseen = MODELS[name], X[192:]
     plan, qstate = calibrated(fn, PARAMS, X, recipe=WEIGHT_ONLY)

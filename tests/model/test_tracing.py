@@ -83,6 +83,7 @@ def test_gradients_cross_with_no_flag(name):
         lambda w, x: jnp.einsum("hk,hkn->hn", x[:1], jnp.concatenate([w[0][None], w[1].T[None]], -1)),
     ],
 )
+@pytest.mark.slow
 def test_concatenated_weights_are_a_site_each(fn):
     w = [normal(1, 4, 5), normal(2, 2, 4)]
     plan, qstate = calibrated(fn, w, X, recipe=WEIGHT_ONLY)

@@ -43,6 +43,7 @@ def arguments():
 
 
 @pytest.mark.parametrize("name", OPS)
+@pytest.mark.slow
 def test_lowers_for_accelerators_forward_and_backward(name):
     def loss(x, scale):
         result = OPS[name](jaxq.quantize(x, scale), x, scale)

@@ -162,6 +162,7 @@ DYNAMIC = jaxq.Spec(jaxq.qint8, granularity="token", dynamic=True)
         pytest.param(jaxq.Recipe(jaxq.Spec(qint4, block_size=8), None), marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_a_plan_takes_a_symbolic_batch_and_length(recipe):
     def model(params, ids):
         x = params["table"][ids] + params["positions"][: ids.shape[1]]

@@ -132,6 +132,7 @@ def assert_matches_float(loss):
     chex.assert_trees_all_close(found, expected(), rtol=2e-5, atol=2e-5)
 
 
+@pytest.mark.slow
 def test_plain_grad_needs_no_flag():
     assert all(np.any(leaf) for leaf in jax.tree.leaves(expected()))
 

@@ -160,6 +160,7 @@ GRADIENTS = {
 
 
 @pytest.mark.parametrize("name", GRADIENTS)
+@pytest.mark.slow
 def test_gradients_are_those_of_fake_quantization(name):
     op, in_float = GRADIENTS[name]
     losses = (

@@ -177,6 +177,7 @@ def test_a_write_keeps_an_explicit_sharding():
     assert_written(jax.device_get(found), q, GRIDS["packed blocks"], np.s_[:, 3], x)
 
 
+@pytest.mark.slow
 def test_a_cache_inside_a_prepared_model():
     def step(w, cache, x, position):
         cache = cache.at[position].set(x @ w)
