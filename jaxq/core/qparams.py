@@ -159,14 +159,9 @@ def as_qparams(
 
 
 def from_grid(grid: Grid) -> QParams:
-    if (
-        grid.multiplier_type == "float8_e8m0fnu"
-        and isinstance(grid.multiplier, Array)
-        and grid.multiplier.dtype == np.uint8
-    ):
-        grid = grid.widened()._replace(
-            scale_dtype=np.dtype(jnp.float8_e8m0fnu)
-        )  # to learn the blocks' scales, not the 1
+    has_bytes = isinstance(grid.multiplier, Array) and grid.multiplier.dtype == np.uint8
+    if has_bytes and grid.multiplier_type == "float8_e8m0fnu":  # so that the blocks' scales are learned, and not the 1
+        grid = grid.widened()._replace(scale_dtype=np.dtype(jnp.float8_e8m0fnu))
     if not grid.blocks and all(count == 1 for count in grid.counts):
         static = QParamsStatic(grid.dtype, multiplier_type=grid.multiplier_type, scale_dtype=grid.scale_dtype)
         return unflatten_qparams(static, [leaf.reshape(()) for leaf in grid.leaves])

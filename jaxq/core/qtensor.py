@@ -76,9 +76,8 @@ class QTensor(metaclass=_NamesTheFix):
     ) -> None:
         codes = checks.as_array(int_repr, "int_repr", range_checked=True)
         if (own := FLOAT_TYPES.get(codes.dtype.name)) is not None:
-            if (
-                named_type := scale.dtype if isinstance(scale, QParams) else as_qtype(own if dtype is None else dtype)
-            ) != own:
+            named_type = scale.dtype if isinstance(scale, QParams) else as_qtype(own if dtype is None else dtype)
+            if named_type != own:
                 raise TypeError(f"int_repr holds {own}, but the type is {named_type}. For that use jaxq.quantize.")
             codes, dtype = codes.view(getattr(jnp, f"uint{own.bits}")), own
         if not jnp.issubdtype(codes.dtype, jnp.integer):
@@ -96,10 +95,10 @@ class QTensor(metaclass=_NamesTheFix):
         # The leaves that a tensor holds as integers can pass no gradient on.
         if any(leaf.dtype == jnp.float32 and checks.is_tracer(leaf) for leaf in grid.leaves[1:]):
             full = grid.spread(codes.shape)
-            learned = full.zero_point.dtype == jnp.float32
-            carrier = (
-                codes.astype(jnp.float32) - full.zero_point if learned else grid.element.decode(codes, full.zero_point)
-            ) * full.step
+            carrier = grid.element.decode(codes, full.zero_point.astype(jnp.int32))
+            if full.zero_point.dtype == jnp.float32:
+                carrier = codes.astype(jnp.float32) - full.zero_point
+            carrier *= full.step
         built = assemble(codes, grid, carrier)
         self._data, self._leaves, self._static = built._data, built._leaves, built._static
 

@@ -213,9 +213,8 @@ def _dequantized(b: Writer, codes: np.ndarray, grid: Grid, name: str, beside_cod
 
     def narrow(stored: np.ndarray) -> ir.Value:
         """Narrow in the file, as codes are. DequantizeLinear would give its result the type of the scale."""
-        return b.op(
-            "Cast", [b.constant(stored, f"{name}/scale", shared=False)], FLOAT, form.shape, to=int(ir_type(FLOAT))
-        )
+        held = b.constant(stored, f"{name}/scale", shared=False)
+        return b.op("Cast", [held], FLOAT, form.shape, to=int(ir_type(FLOAT)))
 
     if not has_blocks or (grid.multiplier is None and grid.scale_dtype is None):
         scale = b.constant(laid_out(grid.step), f"{name}/scale", shared=False)

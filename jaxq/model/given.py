@@ -1,7 +1,6 @@
 """Weights that are QTensors in `params` already, as a loaded checkpoint has them. To `fn` they look like floats."""
 
 import collections
-import contextlib
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any
 
@@ -19,8 +18,6 @@ from jaxq.model.trees import Partitioned, is_qtensor, partition, path_of
 if TYPE_CHECKING:
     from jaxq.model.prepared import PreparedModel
 
-_TRACING_ERRORS = TypeError, ValueError, AttributeError
-
 
 def as_floats_or_tensors(params: Any, prepare: Callable[[Collection[str]], "PreparedModel"]) -> "PreparedModel":
     """`prepare` takes the paths whose QTensors `fn` is to see as floats. A function may also be written for QTensors.
@@ -35,22 +32,28 @@ def as_floats_or_tensors(params: Any, prepare: Callable[[Collection[str]], "Prep
     first, second = ([], given) if all(_is_plain(tensors[path]) for path in given) else (given, [])
     try:
         model = prepare(first)
-    except _TRACING_ERRORS as error:
-        with contextlib.suppress(*() if "QTensor" in str(error) else _TRACING_ERRORS):
+    except Exception as error:  # whatever fn raises when it gets the other kind
+        try:
             return prepare(second)
+        except Exception:
+            if "QTensor" in str(error):  # then the second error is the one that tells what is wrong
+                raise
         raise
-    if first:
-        return model
-    try:
-        as_floats = prepare(given)
-    except _TRACING_ERRORS:
-        return model
-    if missed := [path for path in as_floats.given if model.sites and any(as_floats.uses.get(path, ()))]:
+    if missed := [] if first else _with_activations(prepare, given):
         warn(
             f"fn multiplies the QTensors {listed(missed)} itself, so the recipe leaves their activations in float. "
             "To have it quantize those too, write jnp.matmul or jnp.einsum in place of `@`."
         )
-    return model if model.sites else as_floats
+    return model
+
+
+def _with_activations(prepare: Callable[[Collection[str]], "PreparedModel"], given: list[str]) -> list[str]:
+    """The tensors whose activations the recipe would quantize, if `fn` saw them as floats."""
+    try:
+        uses = prepare(given).uses
+    except Exception:
+        return []
+    return [path for path in given if any(uses.get(path, ()))]
 
 
 def _is_plain(q: QTensor) -> bool:

@@ -104,6 +104,10 @@ def test_a_function_that_is_written_for_tensors_still_gets_them():
         with pytest.warns(jaxq.QuantizationWarning, match="w itself") if w is plain else contextlib.nullcontext():
             plan, qstate = calibrated(fn, params := {"w": w, "head": head}, x, recipe=dynamic)
         assert plan.sites == ("head",) and "w/int_repr" in plan.convert(params, qstate)["params"]
+    ruled_out = jaxq.prepare(
+        lambda p, x: x @ p["w"] @ p["head"], params := {"w": plain, "head": head}, x, recipe=AS_IT_IS
+    )
+    assert "w/int_repr" in ruled_out.convert(params, ruled_out.calibrate(params))["params"]
     for w in plain, fp8:  # with nothing else to quantize, or a newer type, it is a float model
         plan, qstate = calibrated(lambda w, x: x @ w, w, x, recipe=dynamic)
         np.testing.assert_allclose(plan.apply(w, qstate, x), minmax(x) @ floats(w), atol=1e-5)
