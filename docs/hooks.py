@@ -23,8 +23,8 @@ class FencedExamples(griffe.Extension):
 
 
 def on_config(config):
-    """The README's table of pages is the menu."""
-    config.nav = ["README.md", *re.findall(r"^\| \[.*?\]\(docs/(.*?)\)", README, re.MULTILINE)]
+    """The README's tables of pages are the menu."""
+    config.nav = ["README.md", *re.findall(r"^\| \[[^]]*\]\(docs/([^#)]*)\)", README, re.MULTILINE)]
 
 
 def on_files(files, config):
