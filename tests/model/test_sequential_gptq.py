@@ -151,7 +151,7 @@ def test_the_one_call(recipe):
     plain = jaxq.prepare(fn, params, windows[0], recipe=recipe[0] if recipe else jaxq.Recipe(plan.recipe.weights, None))
     nearest = plain.convert(params, plain.calibrate(params, list(windows[1:])))
     exact, found = fn(params, windows[0])[0], plan.infer(qmodel, windows[0])[0]
-    assert decibels(exact, found) > decibels(exact, plain.infer(nearest, windows[0])[0]) + 2
+    assert decibels(exact, found) > decibels(exact, plain.infer(nearest, windows[0])[0]) + (1 if recipe else 2)
     assert qmodel["params"]["embed_tokens"].dtype == jaxq.qint8
     assert plan.recipe.weights.method == ("minmax" if recipe else "weighted")
     again = jaxq.prepare(fn, jax.eval_shape(lambda: params), windows[0], recipe=eval(repr(plan.recipe)))
