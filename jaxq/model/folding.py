@@ -38,7 +38,6 @@ _LARGEST_BIAS = 2.0**30  # in codes. The other half of int32 is left for the sum
 
 
 def vectors_of_example(model: PreparedModel, params: Partitioned) -> Vectors:
-    assert model.example is not None
     return vectors(model.program(params, model.example), params)
 
 

@@ -10,7 +10,7 @@ from jaxq.core import checks
 from jaxq.core.grad_carrier import carriers_are_leaves
 from jaxq.core.qparams import QParams
 from jaxq.core.qtensor import QTensor
-from jaxq.model import validation
+from jaxq.model import fitting, validation
 from jaxq.model.background import compiling
 from jaxq.model.evaluate import evaluate
 from jaxq.model.folding import Folder, vectors
@@ -76,7 +76,7 @@ def _result(program: Program, outputs: list[Any], keep_carriers: bool) -> Partit
 def apply(
     model: PreparedModel, call: Partitioned, params: Partitioned, qstate: Any, keep_carriers: bool
 ) -> Partitioned:
-    validation.check_qstate(model, qstate)
+    model = fitting.for_qstate(model, qstate)
     params = validation.checked_params(model, params)
     program = model.program(params, call)
     outputs = _run(program, convert(model, params, qstate, Folder(model, vectors(program, params), qstate)), call)
@@ -91,7 +91,7 @@ def infer(model: PreparedModel, call: Partitioned, qmodel: Any, keep_carriers: b
 
 
 def program_of_converted(model: PreparedModel, call: Partitioned, qmodel: Any) -> Program:
-    validation.check_qmodel(model, qmodel)
+    model = fitting.for_qmodel(model, qmodel)
     like = [
         traced_in_place_of(qmodel["params"][path], aval)
         for path, aval in model.avals.items()

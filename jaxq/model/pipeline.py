@@ -27,6 +27,7 @@ from jaxq.model.reasons import InFloat
 from jaxq.model.recipe import Recipe, matches
 from jaxq.model.sites import Activation, Site
 from jaxq.model.state import state_paths
+from jaxq.model.stored import Stored
 from jaxq.model.tables import Lookup, find_lookups
 from jaxq.model.trace import Traced, trace
 from jaxq.model.trees import Partitioned, Structure
@@ -113,6 +114,7 @@ def build(
     params: Partitioned,
     call: Partitioned,
     given: Mapping[str, QType],
+    stored: Stored,
     state: frozenset[str] | None = None,
     known: Mapping[str, bool] | None = None,
     smoothed: set[str] | None = None,
@@ -137,7 +139,7 @@ def build(
         state = frozenset(path for path in found if not any(matches(glob, path, path) for glob in ruled))
     float_experts = group_experts(graph, origins, recipe, state, given)
     origins = find_origins(graph, paths)
-    assigned = assign_quantizers(graph, origins, recipe, state, known or {}, given)
+    assigned = assign_quantizers(graph, origins, recipe, state, known or {}, given, stored)
     parameters = {path: value for value, path in paths.items()}
     parameters |= {path: layer.value for path, layer in assigned.apart.items()}
     graph.inputs = [*parameters.values(), *arguments]
@@ -145,7 +147,8 @@ def build(
     smooth(assigned.sites, multiplied if smoothed is None else multiplied & smoothed)
     flow = Dataflow()
     if recipe.full_integer:
-        flow = pass_codes(graph, arguments + [parameters[path] for path in updated], origins, recipe, assigned)
+        varying = arguments + [parameters[path] for path in updated]
+        flow = pass_codes(graph, varying, origins, recipe, assigned, stored.grid_types())
     in_float = name_the_fix(graph, assigned, float_experts)
     lookups = {path: found for path, found in find_lookups(graph, origins, float_experts).items() if path not in state}
     return Program(graph, parameters, traced.result, in_float, state, lost, flow, lookups, multiplied, assigned)

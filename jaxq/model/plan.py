@@ -11,7 +11,7 @@ import jax
 from jaxq.core.checks import is_tracer
 from jaxq.core.grad_carrier import carriers_are_leaves
 from jaxq.core.qtype import qint8
-from jaxq.model import calibration, folding, gptq, inference, measure, search, validation
+from jaxq.model import calibration, fitting, folding, gptq, inference, measure, search, validation
 from jaxq.model.batches import Batch, call_of, iterable, listed_calls, refuse_batch
 from jaxq.model.buckets import in_buckets, summary
 from jaxq.model.given import as_floats_or_tensors
@@ -126,17 +126,17 @@ class Plan:
 
         Weights are packed integers, made one at a time. Being plain dicts, it loads again without `like`.
         """
-        validation.check_qstate(self._model, qstate)
-        found = self._params(params)
-        validation.check_as_prepared(self._model, found)
-        folder = self._folder(found, qstate)
-        validation.check_finite(self._model, found, qstate, folder.vectors)
-        return inference.convert(self._model, found, qstate, folder)
+        plan = self._fitted(qstate)
+        found = plan._params(params)
+        validation.check_as_prepared(plan._model, found)
+        folder = plan._folder(found, qstate)
+        validation.check_finite(plan._model, found, qstate, folder.vectors)
+        return inference.convert(plan._model, found, qstate, folder)
 
     def infer(self, qmodel: Any, /, *args: Any, **kwargs: Any) -> Any:
         """The converted model's result. Under `jit` it equals that of `apply`, bit for bit."""
         if type(qmodel) is not dict or qmodel.keys() != {"params", "activations"}:  # perhaps no tree that jit takes
-            validation.check_qmodel(self._model, qmodel)
+            validation.check_is_qmodel(qmodel)
         return self._run(inference.infer, _call(args, kwargs), qmodel)
 
     def report(self, params: Any, qstate: Any, /, *args: Any, **kwargs: Any) -> Report:
@@ -146,11 +146,11 @@ class Plan:
         higher is better, such as the share of predictions that agree. If `fn` has a `metric` of its own, it goes there.
         """
         metric = kwargs.pop("metric") if callable(kwargs.get("metric")) and not self._passes_on("metric") else None
-        validation.check_qstate(self._model, qstate)
-        found = self._params(params)
-        qmodel = inference.convert(self._model, found, qstate, self._folder(found, qstate))
+        plan = self._fitted(qstate)
+        found = plan._params(params)
+        qmodel = inference.convert(plan._model, found, qstate, plan._folder(found, qstate))
         is_batch, kwargs = len(args) == 1 and isinstance(args[0], Batch), self._kwargs | kwargs
-        return self._report(
+        return plan._report(
             found, qstate, qmodel, call_of(args[0], kwargs) if is_batch else _call(args, kwargs), metric
         )
 
@@ -180,8 +180,9 @@ class Plan:
 
         def tried(plan: Plan) -> tuple[int, dict[str, search.Trial]]:
             qstate, _ = plan._calibrate(found, calls)
+            is_start, plan = plan is self, plan._fitted(qstate)
             qmodel = inference.convert(plan._model, found, qstate, plan._folder(found, qstate))
-            if (size := measure.size_of(qmodel)) > max_bytes and plan is self:
+            if (size := measure.size_of(qmodel)) > max_bytes and is_start:
                 raise ValueError(
                     f"This plan's own recipe takes {size:,} bytes, more than max_bytes={max_bytes:,}. "
                     "Search from a plan with fewer bits: weights are only raised."
@@ -209,9 +210,16 @@ class Plan:
         - `keep_zeros=True` keeps the zeros of pruned weights.
         """
         own = [not self._passes_on(name) and bool(kwargs.pop(name, False)) for name in ("sequential", "keep_zeros")]
-        validation.check_qstate(self._model, qstate)
-        found = self._params(params)
-        return self._gptq(found, qstate, listed_calls(self._calls(found, batches, kwargs)), *own)
+        plan = self._fitted(qstate)
+        found = plan._params(params)
+        return plan._gptq(found, qstate, listed_calls(plan._calls(found, batches, kwargs)), *own)
+
+    def _fitted(self, qstate: Any) -> "Plan":
+        """The plan that quantizes what `qstate` has entries for. That is this one, unless `qstate` is older."""
+        model = fitting.for_qstate(self._model, qstate)
+        if model is self._model:
+            return self
+        return self._compiled.setdefault(model.stored, Plan(model, self._kwargs, self._watcher))
 
     def _gptq(self, params: Partitioned, qstate: Any, calls: list[Partitioned], *options: bool) -> Any:
         return gptq.round_weights(self._model, params, qstate, calls, self._folder(params, qstate), *options).combine()

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxq.core.grad_carrier import carriers_are_leaves
 from jaxq.core.granularity import Shape
 from jaxq.core.qtensor import QTensor
 from jaxq.core.qtype import QType
@@ -21,6 +22,7 @@ from jaxq.model.qstate import converted_weight
 from jaxq.model.reasons import InFloat, Reason
 from jaxq.model.recipe import Recipe, Spec, matches
 from jaxq.model.sites import Activation, InputLayout, Weight
+from jaxq.model.stored import AS_PLANNED, Stored
 from jaxq.model.tables import choose_tables
 from jaxq.model.trace import holds_qtensor
 from jaxq.model.trees import Partitioned, Structure
@@ -32,6 +34,7 @@ class PreparedModel:
 
     recipe: Recipe
     fingerprint: str
+    stored: Stored  # how the model that it was fitted to differs from the recipe's own
     fn: Callable[..., Any] = dataclasses.field(hash=False)
     structure: Structure = dataclasses.field(hash=False)
     avals: dict[str, jax.ShapeDtypeStruct] = dataclasses.field(hash=False)  # of every array of params, by path
@@ -50,11 +53,24 @@ class PreparedModel:
     # Of a full-integer model. `convert` traces the example's shapes again, to learn how to fold.
     folds: dict[str, FoldLayout] = dataclasses.field(compare=False)
     wiring: dict[str, Any] = dataclasses.field(compare=False)
-    example: Partitioned | None = dataclasses.field(compare=False)
+    # The shapes that `prepare` got, of the call and of params, and for each path the first with the very same array.
+    example: Partitioned = dataclasses.field(compare=False)
+    example_params: Partitioned = dataclasses.field(compare=False)
+    same_array: dict[str, str] = dataclasses.field(compare=False)
     # By the site's name or, if it is smoothed, its vector's.
     inputs: dict[str, InputLayout] = dataclasses.field(compare=False)
     smoothing: dict[str, float] = dataclasses.field(compare=False)  # what the recipe asks of each vector
     apart: dict[str, tuple[View, Shape]] = dataclasses.field(compare=False)  # the last of `avals`: single layers
+    _fitted: dict[Stored, "PreparedModel"] = dataclasses.field(compare=False, default_factory=dict, init=False)
+
+    def fitted(self, stored: Stored) -> "PreparedModel":
+        """The example prepared again, for a stored model that differs from this one in this way."""
+        if stored == AS_PLANNED:
+            return self
+        if stored not in self._fitted:
+            example = self.example_params, self.example, self.same_array
+            self._fitted[stored] = _prepared(self.fn, self.recipe, *example, stored)
+        return self._fitted[stored]
 
     def arrays(self, params: Partitioned) -> dict[str, Any]:
         """By path, with the layers that are stored apart."""
@@ -67,7 +83,8 @@ class PreparedModel:
         known = {path: path in quantized for path in self.uses}
         smoothed = {self.inputs[name].view.path for name in self.smoothing}
         params = Partitioned(list(map(traced_in_place_of, params.arrays, self.avals.values())), params.structure)
-        program = pipeline.build(self.fn, self.recipe, params, call, self.given, self.state, known, smoothed)
+        decided = self.given, self.stored, self.state, known, smoothed
+        program = pipeline.build(self.fn, self.recipe, params, call, *decided)
         self._check_smoothing(program, smoothed)
         activations = program.activations()
         self._check_wiring(program, activations)
@@ -130,13 +147,30 @@ def prepare_model(fn: Callable[..., Any], recipe: Recipe, params: Partitioned, c
     paths = params.structure.paths()
     if twice := [path for path, count in collections.Counter(paths).items() if count > 1]:
         raise ValueError(f"params has two arrays with the path {twice[0]!r}. Rename a key.")
+    # Ties are found by array identity, so ShapeDtypeStructs never tie.
+    arrays = {path: x for path, x in zip(paths, params.arrays) if not isinstance(x, jax.ShapeDtypeStruct)}
+    first = {id(x): path for path, x in reversed(arrays.items())}
+    return _prepared(fn, recipe, params, call, {path: first[id(x)] for path, x in arrays.items()}, AS_PLANNED)
+
+
+def _prepared(
+    fn: Callable[..., Any],
+    recipe: Recipe,
+    params: Partitioned,
+    call: Partitioned,
+    same_array: dict[str, str],
+    stored: Stored,
+) -> PreparedModel:
+    paths = params.structure.paths()
+    with carriers_are_leaves(True):
+        example_params, example = jax.eval_shape(lambda *trees: trees, params, call)
     given = {path: x for path, x in zip(paths, params.arrays) if isinstance(x, QTensor)}
     if given and recipe.full_integer:
         raise ValueError(f"full_integer folds into float weights, but {min(given)!r} is a QTensor. Dequantize it.")
     dtype, types = float_type(params, call), {path: q.dtype for path, q in given.items()}
     floats = [traced_in_place_of(x, jax.ShapeDtypeStruct(x.shape, dtype)) for x in params.arrays]
     try:
-        program = pipeline.build(fn, recipe, params := Partitioned(floats, params.structure), call, types)
+        program = pipeline.build(fn, recipe, params := Partitioned(floats, params.structure), call, types, stored)
     except TypeError as error:
         if given:
             error.add_note(
@@ -145,20 +179,22 @@ def prepare_model(fn: Callable[..., Any], recipe: Recipe, params: Partitioned, c
         raise
     candidates = program.candidates + [(name, name) for name in program.flow.names]
     weights = choose_tables({path: x for path, x in program.lookups.items() if path not in given}, recipe, candidates)
+    weights = {path: weight for path, weight in weights.items() if path not in stored.left_out}
     multiplied = {path for _, path in program.candidates}
     tables = (*weights, *(path for path in program.lookups if path in given and path not in multiplied))
-    _check_candidates(program, recipe, candidates, bool(tables))
+    if stored == AS_PLANNED:  # The recipe and fn were checked when the plan was made.
+        _check_candidates(program, recipe, candidates, bool(tables))
+        mistakes.warn_of_lost_updates(fn, call, program.lost_updates)
     for site in (site for site in program.sites if site.view.path not in given):
         weights.setdefault(site.view.path, site.stored)
     _check_shared_weights(program, weights)
-    mistakes.warn_of_lost_updates(fn, call, program.lost_updates)
 
     folds = program.flow.folds()
     smoothing = {site.smoothing: site.smooth for site in reversed(program.sites) if site.smoothing}
     if taken := set(paths).intersection([*map(bias_key, folds), *map(smoothing_key, smoothing)]):
         needs = "a folded bias" if folds else "smoothing"
         raise ValueError(f"params has an array with the path {min(taken)!r}, which {needs} needs. Rename a key.")
-    tied = _tied(dict(zip(paths, params.arrays)), weights, program)
+    tied = _tied(same_array, weights, program)
     quantized = program.quantized({path: _shapes(weights[tied.get(path, path)]) for path in (*weights, *tied)} | given)
     names = {quantized.codes.get(value, value): path for path, value in program.parameters.items()}
     names |= dict(zip(program.graph.inputs[len(program.parameters) :], mistakes.argument_names(fn, call)))
@@ -170,6 +206,7 @@ def prepare_model(fn: Callable[..., Any], recipe: Recipe, params: Partitioned, c
     return PreparedModel(
         recipe,
         printing.fingerprint(program.graph),
+        stored,
         fn,
         params.structure,
         {
@@ -189,7 +226,9 @@ def prepare_model(fn: Callable[..., Any], recipe: Recipe, params: Partitioned, c
         printing.as_text(quantized.graph, names),
         folds,
         program.flow.wiring(),
-        jax.eval_shape(lambda call: call, call) if folds else None,
+        example,
+        example_params,
+        same_array,
         {site.smoothing or site.name: site.layout for site in program.sites if not site.view.has_traced_index},
         smoothing,
         {path: (view, layer) for path, (view, layer, _) in apart.items()},
@@ -208,15 +247,14 @@ def in_float_of(
     return *(retold(entry) for entry in program.in_float if entry.site not in tables), *dequantized
 
 
-def _tied(arrays: dict[str, Any], weights: dict[str, Weight], program: Program) -> dict[str, str]:
-    """A path that is multiplied has its own rule and grid, and a shape that two paths share is no array."""
+def _tied(same_array: dict[str, str], weights: dict[str, Weight], program: Program) -> dict[str, str]:
+    """A path that is multiplied has its own rule and grid, so it is tied to no other."""
     scaled = {layout.view.path for layout in program.flow.folds().values() if layout.scales}
     scaled |= {site.view.path for site in program.sites if site.smoothing}
     scaled |= {view.path for view, *_ in program.assigned.apart.values()}
-    unchanged = (path for path in reversed(weights) if path not in scaled and path in arrays)
-    owners = {id(arrays[path]): path for path in unchanged if not isinstance(arrays[path], jax.ShapeDtypeStruct)}
+    owners = {same_array[path]: path for path in reversed(weights) if path not in scaled and path in same_array}
     apart = program.state | weights.keys() | {path for _, path in program.candidates}
-    return {path: owners[id(array)] for path, array in arrays.items() if id(array) in owners and path not in apart}
+    return {path: owners[first] for path, first in same_array.items() if first in owners and path not in apart}
 
 
 @functools.lru_cache(maxsize=256)

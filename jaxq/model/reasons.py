@@ -20,6 +20,7 @@ class Reason(enum.Enum):
     EMPTY_SUM = "it sums over nothing"
     SCATTERED = "a reshape scatters the values that would share a scale: use granularity='tensor'"
     NOT_PREPARED = "it stayed in float for the example given to prepare"
+    NOT_STORED = "the stored model has it in float"
     DEQUANTIZED = "its weight is dequantized first, as the scales cannot follow its {}: use granularity='tensor'"
     LOOKED_UP = "it is looked up by index, and never multiplied as it is stored. A rule for its path alone quantizes it"
     LOOKED_UP_TIED = "it is looked up by index in the codes that it shares with {}, and its rows are dequantized"

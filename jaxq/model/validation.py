@@ -17,6 +17,9 @@ from jaxq.model.prepared import PreparedModel
 from jaxq.model.qstate import describe_entry, is_affine
 from jaxq.model.trees import Partitioned, path_of, sketch
 
+_FIX_QSTATE = "Pass what this plan's calibrate returned"
+_FIX_QMODEL = "Pass what convert returned, from a plan with the same model and recipe"
+
 
 def checked_params(model: PreparedModel, params: Partitioned) -> Partitioned:
     expected = {path: aval.shape for path, aval in model.avals.items() if path not in model.apart}
@@ -61,22 +64,24 @@ def check_finite(model: PreparedModel, params: Partitioned, qstate: Any, folded:
             check_scale_fits(scale, weight.spec.scale_dtype, f"In {path!r}, a scale", was_chosen=True)
 
 
-def check_qstate(model: PreparedModel, qstate: Any) -> None:
-    fix = "Pass what this plan's calibrate returned"
+def check_is_qstate(qstate: Any) -> None:
     groups = qstate.values() if isinstance(qstate, Mapping) else [None]
     if not all(isinstance(group, Mapping) and all(map(_is_entry, group.values())) for group in groups):
-        raise TypeError(f"qstate must be a dict of grids, got {sketch(qstate)}. {fix}.")
+        raise TypeError(f"qstate must be a dict of grids, got {sketch(qstate)}. {_FIX_QSTATE}.")
+
+
+def check_qstate(model: PreparedModel, qstate: Any) -> None:
     entries = {f"{kind}/{name}": entry for kind in qstate for name, entry in qstate[kind].items()}
     planned = {f"weights/{path}": (weight.spec, weight.counts) for path, weight in model.weights.items()}
     planned |= {f"activations/{name}": (a.spec, a.stack + a.counts) for name, a in model.activations.items()}
     expected = {key: (str(spec.dtype), shape) for key, (spec, shape) in planned.items()}
     for name, layout in ((name, model.inputs[name]) for name in model.smoothing):
         expected[f"smoothing/{name}"] = "", (*layout.stack, layout.inputs)
-    _compare("qstate", {key: describe_entry(entry) for key, entry in entries.items()}, expected, fix)
+    _compare("qstate", {key: describe_entry(entry) for key, entry in entries.items()}, expected, _FIX_QSTATE)
     if affine := [key for key, (spec, _) in planned.items() if spec.symmetric and is_affine(entries[key])]:
         raise ValueError(
             f"qstate does not fit this plan: at {affine[0]!r} it has a zero point, "
-            f"and the plan has symmetric=True. {fix}."
+            f"and the plan has symmetric=True. {_FIX_QSTATE}."
         )
 
 
@@ -84,11 +89,13 @@ def _is_entry(entry: Any) -> bool:
     return isinstance(entry, Mapping) and "log_scale" in entry
 
 
-def check_qmodel(model: PreparedModel, qmodel: Any) -> None:
-    fix = "Pass what convert returned, from a plan with the same model and recipe"
-    if not (isinstance(qmodel, Mapping) and set(qmodel) == {"params", "activations"}):
-        raise TypeError(f"qmodel must be a dict of 'params' and 'activations', got {sketch(qmodel)}. {fix}.")
+def check_is_qmodel(qmodel: Any) -> None:
+    has_keys = isinstance(qmodel, Mapping) and set(qmodel) == {"params", "activations"}
+    if not (has_keys and all(isinstance(group, Mapping) for group in qmodel.values())):
+        raise TypeError(f"qmodel must be a dict of 'params' and 'activations', got {sketch(qmodel)}. {_FIX_QMODEL}.")
 
+
+def check_qmodel(model: PreparedModel, qmodel: Any) -> None:
     def describe(value: Any) -> Any:
         if isinstance(value, QTensor):
             return f"{value.dtype}{list(value.shape)} with {list(grid_of(as_sorted(value)).counts)} scales"
@@ -116,7 +123,7 @@ def check_qmodel(model: PreparedModel, qmodel: Any) -> None:
         key = f"params/{path}"
         if any(found.get(key) == expected[f"params/{w}"] for w in model.weights if model.avals[w] == model.avals[path]):
             expected[key] = found[key]
-    _compare("qmodel", found, expected, fix)
+    _compare("qmodel", found, expected, _FIX_QMODEL)
 
 
 def _compare(name: str, found: dict[str, Any], expected: Mapping[str, Any], fix: str) -> None:

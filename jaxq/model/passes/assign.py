@@ -20,6 +20,7 @@ from jaxq.model.passes.uses import Uses
 from jaxq.model.reasons import InFloat, Reason
 from jaxq.model.recipe import Recipe, for_given, matches, rule_for
 from jaxq.model.sites import Site, roles, row_name
+from jaxq.model.stored import Stored
 
 
 @dataclasses.dataclass
@@ -39,13 +40,14 @@ def assign_quantizers(
     state: Collection[str],
     known: Mapping[str, bool],
     given: Mapping[str, QType],
+    stored: Stored,
 ) -> Assignment:
     """Put a "quantizer" node, which in float does nothing, on the activation of each site.
 
     `state` has the paths that are never weights. `known` says which paths the example given to `prepare` quantized.
     """
     globs = layer_globs(recipe, graph, origins)
-    assigner = _Assigner(origins, recipe, state, known, given, globs, Uses(graph, []) if globs else None)
+    assigner = _Assigner(origins, recipe, state, known, given, stored, globs, Uses(graph, []) if globs else None)
     assigner.visit(graph, (), None)
     found = assigner.found
     multiplied = {path for _, path in found.candidates}
@@ -60,6 +62,7 @@ class _Assigner:
     state: Collection[str]
     known: Mapping[str, bool]
     given: Mapping[str, QType]
+    stored: Stored
     layer_globs: Mapping[str, tuple[str, Shape]]
     graph: Uses | None
     found: Assignment = dataclasses.field(default_factory=Assignment)
@@ -173,6 +176,8 @@ class _Assigner:
             return self.leave(product, name, Reason.RULE, glob)
         if path in self.state:
             return self.leave(product, name, Reason.STATE)
+        if isinstance(origin, View) and path in self.stored.left_out:
+            return self.leave(product, name, Reason.NOT_STORED)
         if isinstance(origin, Computed):
             return self.leave(product, name, Reason.COMPUTED, origin.by)
         if opaque is not None:
@@ -186,6 +191,9 @@ class _Assigner:
         layer = tuple(counters[scan.detail] for scan in origin.scans)
         x, smooth = product.inputs[1 - side], recipe.smooth
         site = Site(name, product, side, origin, stored, recipe.activations, Value(x.aval), layer, smooth, skipped)
+        # The grids of a full-integer model are not named after one site, and `pass_codes` follows them.
+        if site.is_static and not self.recipe.full_integer and self.stored.lacks_grid(name):
+            site = dataclasses.replace(site, activations=None)
         product.inputs[1 - side], product.attributes = site.input, {"site": site}
         self.found.sites.append(site)
         return [Node("quantizer", [x], [site.input], {"site": site}), product]

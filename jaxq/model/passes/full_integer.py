@@ -7,6 +7,7 @@ import collections
 import dataclasses
 from collections.abc import Mapping
 
+from jaxq.core.qtype import QType
 from jaxq.model.graph import CONTROL_FLOW, Graph, Node, Value, live_nodes
 from jaxq.model.integer_ops import Dataflow, IntegerOp, Layers
 from jaxq.model.origins import Origin
@@ -26,9 +27,17 @@ _CAN_GIVE_FLOATS = ("product", "add", "sub", "mul", "affine", "elementwise", "so
 
 
 def pass_codes(
-    graph: Graph, varying: list[Value], origins: Mapping[Value, Origin], recipe: Recipe, assigned: Assignment
+    graph: Graph,
+    varying: list[Value],
+    origins: Mapping[Value, Origin],
+    recipe: Recipe,
+    assigned: Assignment,
+    held: Mapping[str, QType] | None,
 ) -> Dataflow:
-    """Make an "integer_group" node of each integer op's nodes, and add what stays in float to `assigned`."""
+    """Make an "integer_group" node of each integer op's nodes, and add what stays in float to `assigned`.
+
+    `held` has the type of each grid of a stored model, or is None if there is none or it has the plan's own grids.
+    """
     uses = Uses(graph, varying)
     planner = _Planner(uses, recipe, {c for site in assigned.sites for c in site.layer}, normalizations(uses))
     planner.find_ops(graph, Layers(), fold_products(assigned.sites, uses, origins))

@@ -1,0 +1,36 @@
+"""How a `qstate` or `qmodel` differs from what its plan would make today. The passes follow the stored model."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from jaxq.core.granularity import Shape
+from jaxq.core.qtype import QType
+
+
+class Scales(NamedTuple):
+    """A stored grid without its values."""
+
+    dtype: QType | None  # None if the entry of a `qstate` names no type
+    shape: Shape
+
+
+@dataclasses.dataclass(frozen=True)
+class Stored:
+    """`Stored()` stands for a model that holds exactly what the plan would make."""
+
+    # The plan's weights that the stored model has in float.
+    left_out: frozenset[str] = frozenset()
+    # By path, the weights that it has as codes, where the plan has floats or another layout.
+    weights: Mapping[str, Scales] = dataclasses.field(default_factory=dict, hash=False)
+    # By name, all of its activations' grids, or None if those are the plan's own.
+    grids: Mapping[str, Scales] | None = dataclasses.field(default=None, hash=False)
+
+    def lacks_grid(self, name: str) -> bool:
+        return self.grids is not None and name not in self.grids
+
+    def grid_types(self) -> dict[str, QType] | None:
+        return None if self.grids is None else {name: dtype for name, (dtype, _) in self.grids.items() if dtype}
+
+
+AS_PLANNED = Stored()
