@@ -10,6 +10,7 @@ import numpy as np
 from jaxq.checkpoints.folder import Stored
 from jaxq.checkpoints.layer import ALL, FLOATS, Codes, Layer, Reader, matrix, take
 from jaxq.checkpoints.names import is_embedding, without_wrappers
+from jaxq.checkpoints.presets import PRESETS
 from jaxq.core.granularity import block_count
 from jaxq.core.qtype import QType, float4_e2m1fn, float8_e4m3fn
 from jaxq.formats.bitstream import from_rows
@@ -27,6 +28,9 @@ _TYPES: dict[str, dict[int, QType]] = {
     "int": {bits: QType(bits) for bits in range(2, 9)},
     "float": {4: float4_e2m1fn, 8: float8_e4m3fn},
 }
+_PARTS = "weight", *(f"weight_{x}" for x in ("scale", "packed", "shape", "zero_point", "global_scale", "g_idx"))
+# How well a target matches a layer. The file does not record classes, so a class of the other kind may match too.
+_NO_MATCH, _OTHER_CLASS, _CLASS, _PATTERN, _NAME = range(5)
 
 
 class _Group(NamedTuple):
@@ -46,7 +50,10 @@ def compressed_tensors(config: dict[str, Any]) -> Reader:
     groups, entries = [], field(config, "config_groups", dict) if config.get("config_groups") else {}
     for name in entries:
         with naming(name):
-            if (entry := field(entries, name, dict)).get("weights"):
+            if isinstance(targets := entries[name], list):
+                forms = one_of({"preset": name.upper()}, "preset", PRESETS)
+                groups += [_group(form | {"targets": targets}) for form in forms]
+            elif (entry := field(entries, name, dict)).get("weights"):
                 groups.append(_group(entry | {"format": entry.get("format") or config.get("format")}))
     ignored = _names(config, "ignore") if config.get("ignore") else []
     version = tuple(map(int, re.findall(r"\d+", str(config.get("version", "")))[:2]))
@@ -79,25 +86,62 @@ def _block(weights: dict[str, Any]) -> tuple[int, int]:
 
 
 def _closeness(target: str, name: str) -> int:
-    """A layer's own name comes before a pattern, and that before a class."""
     if target.startswith("re:"):
-        return 3 * bool(re.match(target[3:], name))
+        return _PATTERN if re.match(target[3:], name) else _NO_MATCH
     if target.isidentifier() and not target.islower():
-        return 1 + (("Embedding" in target) == is_embedding(name))
-    return 4 * (without_wrappers(target) == without_wrappers(name))
+        return _CLASS if ("Embedding" in target) == is_embedding(name) else _OTHER_CLASS
+    return _NAME if without_wrappers(target) == without_wrappers(name) else _NO_MATCH
+
+
+def _ranked(groups: list[_Group], name: str) -> list[tuple[int, _Group]]:
+    """The groups with their closeness, in the library's order of precedence.
+
+    A layer's own name comes before a pattern, and that before a class. Among equals the target that sorts first wins,
+    and a target that is listed twice belongs to the later group.
+    """
+    best = [min(((-_closeness(target, name), target) for target in group.targets), default=(0, "")) for group in groups]
+    return [(-best[i][0], groups[i]) for i in sorted(range(len(groups)), key=lambda i: (best[i], -i))]
 
 
 def _layers(groups: list[_Group], ignored: list[str], is_old: bool, tensors: dict[str, Stored]) -> Iterator[Layer]:
     for name in [name.removesuffix(".weight_scale") for name in tensors if name.endswith(".weight_scale")]:
-        scale = tensors.pop(f"{name}.weight_scale")
-        ranked = [(_closeness(target, name), group) for group in groups for target in group.targets]
-        closeness, group = max(ranked, key=lambda pair: pair[0], default=(0, None))
-        is_told = closeness or len(groups) == 1  # a pattern may be for the names that transformers gives its layers
-        if group is None or not is_told or any(_closeness(target, name) > 2 for target in ignored):
+        own = {key: tensors.pop(key) for part in _PARTS if (key := f"{name}.{part}") in tensors}
+        scale = own.pop(f"{name}.weight_scale")
+        if not groups or any(_closeness(target, name) >= _PATTERN for target in ignored):
             raise scale.error(
                 "the quantization config leaves its layer in float. Use the config that was saved with it."
             )
-        yield _layer(name, group, scale, tensors, is_old)
+        layer, unused = _best_fit(name, _ranked(groups, name), scale, own, is_old)
+        tensors.update(unused)
+        yield layer
+
+
+def _best_fit(
+    name: str, ranked: list[tuple[int, _Group]], scale: Stored, own: dict[str, Stored], is_old: bool
+) -> tuple[Layer, dict[str, Stored]]:
+    """The layer, and those of its tensors that it does not use.
+
+    Targets are written for the names that transformers gives its layers, which may differ from the file's, as
+    `mlp.experts` does from `block_sparse_moe.experts`. So a group counts only if the types and shapes fit it.
+    """
+    fits, misfits = [], []
+    for closeness, group in ranked:
+        try:
+            fit = _layer(name, group, scale, unused := dict(own), is_old), unused
+        except ValueError as error:
+            misfits.append(error)
+        else:
+            if closeness >= _CLASS:
+                return fit
+            fits.append(fit)
+    if not fits:
+        raise misfits[0]
+    if len({(layer.dtype, layer.block) for layer, _ in fits}) > 1:
+        raise scale.error(
+            "no group of the quantization config targets its layer by this name, and its tensors fit several. "
+            f"Add {name!r} to the targets of its group."
+        )
+    return fits[0]
 
 
 def _layer(name: str, group: _Group, scale: Stored, tensors: dict[str, Stored], is_old: bool) -> Layer:

@@ -1,7 +1,7 @@
 """A checkpoint's files, on disk or on the hub: its config, and where each tensor's bytes lie. Only JSON is parsed."""
 
-import functools
 import json
+import os
 import re
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path, PureWindowsPath
@@ -10,13 +10,16 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from jaxq.checkpoints.hub import Repository
 from jaxq.core.granularity import Shape
-from jaxq.formats.atomic import FilePath, as_path
+from jaxq.formats.atomic import FilePath, as_path, recovery_advice
 from jaxq.formats.fields import brief, field, naming
 from jaxq.formats.file_format import SAFETENSORS_TYPES
 from jaxq.formats.safetensors_file import aligned_empty, read_header
 
 CONFIG, SINGLE_FILE, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+SETTINGS_FILES = "quantize_config.json", "quant_config.json"  # where older GPTQ and AWQ tools keep their settings
+MARK = "jaxq.hf.save"  # a key in the metadata of each shard that it wrote, whose value is "float" or "quantized"
 SHARD = re.compile(r"model-\d+-of-\d+\.safetensors")
 TYPES = {code: name for name, code in SAFETENSORS_TYPES.items()} | {
     "C64": "complex64",
@@ -34,6 +37,7 @@ class Stored(NamedTuple):
     start: int
     dtype: np.dtype
     shape: Shape
+    is_marked: bool = False  # whether `hf.save` wrote its file
 
     def read(self) -> np.ndarray:
         array = aligned_empty(self.shape, self.dtype)
@@ -60,7 +64,7 @@ class Stored(NamedTuple):
 class Folder(NamedTuple):
     name: str
     find: Callable[[str], Path | None]  # the file of this name, fetched if need be
-    local: Path | None = None
+    file_names: Callable[[], list[str]]
     failures: Mapping[str, str] = {}  # by file, why the hub did not give it
 
     def json(self, name: str) -> dict[str, Any]:
@@ -101,54 +105,47 @@ class Folder(NamedTuple):
 
     def _only_file(self) -> Path:
         """Older tools name their one file after the settings."""
-        paths = list(self.local.glob("[!.]*.safetensors")) if self.local else []
-        if len(paths) != 1 or "-of-" in paths[0].name:
-            raise FileNotFoundError(
-                f"{self.name} has neither {SINGLE_FILE} nor {INDEX}. Pickles such as pytorch_model.bin are never "
-                f"read: convert them to safetensors. {self.failures.get(SINGLE_FILE, '')}".strip()
-            )
-        return paths[0]
+        names = [name for name in self.file_names() if re.fullmatch(r"[^./][^/]*\.safetensors", name)]
+        if len(names) == 1 and "-of-" not in names[0] and (path := self.find(names[0])):
+            return path
+        failure = self.failures.get(names[0] if len(names) == 1 else SINGLE_FILE, "")
+        raise FileNotFoundError(
+            f"{self.name} has neither {SINGLE_FILE} nor {INDEX}. Pickles such as pytorch_model.bin are never "
+            f"read: convert them to safetensors. {failure}".strip()
+        )
 
 
 def open_folder(source: FilePath, revision: str | None) -> Folder:
     if (path := as_path(source).expanduser()).is_dir():
         if revision is not None:
             raise ValueError(f"revision is for the hub, but {path} is a folder. Leave it out.")
-        return Folder(str(path), lambda name: path / name if (path / name).is_file() else None, path)
+        if advice := unfinished_save(path):
+            raise FileNotFoundError(f"{path} does not hold a whole checkpoint. {advice}")
+        return Folder(
+            str(path), lambda name: path / name if (path / name).is_file() else None, lambda: os.listdir(path)
+        )
     if path.exists():
         raise ValueError(f"{path} is a file. Pass the checkpoint's folder or, for a file of jaxq's, use jaxq.load.")
     if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source):
         raise FileNotFoundError(f"There is no folder {path}. Pass a checkpoint's folder, or a hub name as a str.")
-    failures: dict[str, str] = {}
-    return Folder(source, functools.cache(functools.partial(_download, source, revision, failures)), None, failures)
+    repository = Repository(source, revision, CONFIG)
+    return Folder(source, repository.find, repository.file_names, repository.failures)
 
 
-def _download(repository: str, revision: str | None, failures: dict[str, str], name: str) -> Path | None:
-    """Offline or behind a mirror, a file that the repository lacks fails like any other. Only the config must come."""
-    try:
-        from huggingface_hub import errors, hf_hub_download
-    except ImportError as error:
-        raise ImportError(
-            f'There is no folder {repository}. To fetch it from the hub: pip install "jaxq[hf]"'
-        ) from error
-    try:
-        return Path(hf_hub_download(repository, name, revision=revision))
-    except (errors.EntryNotFoundError, errors.HfHubHTTPError, errors.HFValidationError) as error:
-        failures[name] = f"The hub did not give {name}: {error}"
-        if name == CONFIG:
-            raise FileNotFoundError(f"There is no folder {repository}. {failures[name]}") from None
-        return None
+def unfinished_save(folder: Path) -> str:
+    """How to recover, if a killed save left the folder between two checkpoints. Otherwise empty."""
+    return "" if (folder / SINGLE_FILE).exists() or (folder / INDEX).exists() else recovery_advice(folder)
 
 
 def _header(path: Path) -> dict[str, Stored]:
     with path.open("rb") as file, naming(str(path)):
         header = read_header(path, file, "Fetch it again. If it is a Git LFS pointer, run git lfs pull.")
         start = file.tell()
-    header.pop("__metadata__", None)
+    is_marked = MARK in (header.pop("__metadata__", None) or {})
     found = {}
     for name, entry in header.items():
         if entry["dtype"] not in TYPES:
             raise ValueError(f"{path}: {name}: its type {entry['dtype']} belongs to no format that jaxq reads.")
         dtype = np.dtype(getattr(jnp, TYPES[entry["dtype"]]))
-        found[name] = Stored(name, path, start + entry["data_offsets"][0], dtype, tuple(entry["shape"]))
+        found[name] = Stored(name, path, start + entry["data_offsets"][0], dtype, tuple(entry["shape"]), is_marked)
     return found

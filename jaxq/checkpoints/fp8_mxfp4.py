@@ -6,31 +6,64 @@ from typing import Any
 
 from jaxq.checkpoints.folder import Stored
 from jaxq.checkpoints.layer import ALL, FLOATS, Codes, Layer, Reader, matrix, take
-from jaxq.core.granularity import block_count
+from jaxq.core.granularity import Shape, block_count
 from jaxq.core.qtype import as_qtype, float4_e2m1fn
 from jaxq.formats.fields import pair_of_sizes
 
-
-def fp8(config: dict[str, Any]) -> Reader:
-    return functools.partial(
-        _fp8_layers, config.get("weight_block_size") and pair_of_sizes(config, "weight_block_size")
-    )
+# The models whose stacks of experts are stored as [experts, in, out].
+_INPUTS_FIRST = "qwen3_vl_moe", "llama4", "gpt_oss", "aria"
 
 
-def _fp8_layers(block: tuple[int, int] | None, tensors: dict[str, Stored]) -> Iterator[Layer]:
+def fp8(model_type: str, config: dict[str, Any]) -> Reader:
+    block = pair_of_sizes(config, "weight_block_size") if config.get("weight_block_size") else None
+    return functools.partial(_fp8_layers, block, model_type)
+
+
+def _fp8_layers(block: tuple[int, int] | None, model_type: str, tensors: dict[str, Stored]) -> Iterator[Layer]:
     """`weight_scale_inv` multiplies, despite its name. With no blocks there is one scale, or one per output."""
+    shapes = {name: x.shape for name, x in tensors.items()}
     weights = [name for name, x in tensors.items() if name.endswith(".weight") or x.dtype.itemsize == 1]
     for name in [name for name in weights if f"{name}_scale_inv" in tensors or f"{name}_scale" in tensors]:
         codes = matrix(tensors.pop(name), ("float8_e4m3fn", "float8_e5m2"), stacks=True)
         scale = tensors.pop(f"{name}_scale_inv", None) or tensors.pop(f"{name}_scale")
-        *stack, outputs, inputs = codes.shape
-        sizes = block or (1 if scale.shape[-2:] == (outputs, 1) else ALL, ALL)
+        is_transposed = _has_inputs_first(name, shapes, model_type)
+        *stack, outputs, inputs = _swapped(codes.shape) if is_transposed else codes.shape
+        per_output = [(outputs, 1), (1, outputs)] if is_transposed else [(outputs, 1)]
+        sizes = block or (1 if scale.shape[-2:] in per_output else ALL, ALL)
         counts = *stack, *map(block_count, (outputs, inputs), sizes)
-        flat = [(*stack,), (*stack, 1)] if counts[-2:] == (1, 1) else []
-        scale.expect((*FLOATS, "float8_e8m0fnu", "uint8"), counts, *flat)
+        # Scales lie as their codes do. Where they vary along one axis at most, either order is the same.
+        layouts = [_swapped(counts) if is_transposed else counts] + [counts] * (1 in counts[-2:])
+        layouts += [(*stack,), (*stack, 1)] if counts[-2:] == (1, 1) else []
+        scale.expect((*FLOATS, "float8_e8m0fnu", "uint8"), *layouts)
         yield Layer(
-            name.removesuffix(".weight") + ".weight", codes.shape, as_qtype(codes.dtype), sizes, Codes(codes, 8), scale
+            name.removesuffix(".weight") + ".weight",
+            (*stack, outputs, inputs),
+            as_qtype(codes.dtype),
+            sizes,
+            Codes(codes, 8, is_transposed=is_transposed),
+            scale,
+            scale_is_transposed=is_transposed and 1 not in counts[-2:],
         )
+
+
+def _has_inputs_first(name: str, shapes: dict[str, Shape], model_type: str) -> bool:
+    """Of a stack of experts. Some models have been saved both ways, so the shapes are asked before the model's type.
+
+    `gate_up_proj` has twice as many outputs as `down_proj` has inputs, which holds in only one of the two layouts.
+    """
+    if name.endswith(".weight") or len(shapes[name]) != 3:
+        return False
+    up, down = (shapes.get(f"{name.rpartition('.')[0]}.{own}", ()) for own in ("gate_up_proj", "down_proj"))
+    if len(up) == len(down) == 3:
+        if up[1:] == (down[2], 2 * down[1]):
+            return True
+        if up[1:] == (2 * down[2], down[1]):
+            return False
+    return model_type.startswith(_INPUTS_FIRST)
+
+
+def _swapped(shape: Shape) -> Shape:
+    return *shape[:-2], shape[-1], shape[-2]
 
 
 def mxfp4(config: dict[str, Any]) -> Reader:

@@ -62,6 +62,7 @@ def gptq(config: dict[str, Any]) -> Reader:
 def _gptq_layers(
     usual: _Settings, overrides: list[tuple[re.Pattern[str], _Settings]], act_order: bool, tensors: dict[str, Stored]
 ) -> Iterator[Layer]:
+    _refuse_scaled_activations(tensors)
     for name in [name.removesuffix(".qweight") for name in tensors if name.endswith(".qweight")]:
         settings = next((own for regex, own in overrides if regex.match(name)), usual)
         codes, bits = matrix(tensors.pop(f"{name}.qweight"), ("int32",)), settings.bits
@@ -115,7 +116,7 @@ def _gptq_zero_points(zeros: Stored, outputs: int, settings: _Settings) -> np.nd
 
 
 def awq(config: dict[str, Any]) -> Reader:
-    config = _with_defaults(config)
+    config = _with_defaults({"bits": config.get("w_bit"), "group_size": config.get("q_group_size")} | config)
     one_of(config, "bits", {4: None})
     for key in {"version", "format", "checkpoint_format"} & config.keys():
         one_of({key: str(config[key]).lower()}, key, {"gemm": None})
@@ -123,6 +124,7 @@ def awq(config: dict[str, Any]) -> Reader:
 
 
 def _awq_layers(group_size: int, tensors: dict[str, Stored]) -> Iterator[Layer]:
+    _refuse_scaled_activations(tensors)
     for name in [name.removesuffix(".qweight") for name in tensors if name.endswith(".qweight")]:
         codes = matrix(tensors.pop(f"{name}.qweight"), ("int32",))
         shape = 8 * codes.shape[1], codes.shape[0]
@@ -131,6 +133,18 @@ def _awq_layers(group_size: int, tensors: dict[str, Stored]) -> Iterator[Layer]:
         yield Layer(
             f"{name}.weight", shape, qint4, (1, size), stored, scale, True, functools.partial(_awq_zeros, zeros)
         )
+
+
+def _refuse_scaled_activations(tensors: dict[str, Stored]) -> None:
+    """Where AWQ cannot fold its factors into the layer before, it keeps them as a vector, such as `mlp.act.scales`."""
+    for name, stored in tensors.items():
+        is_vector = name.endswith(".scales") and len(stored.shape) == 1
+        if is_vector and f"{name.removesuffix('.scales')}.qweight" not in tensors and (stored.read() != 1).any():
+            raise stored.error(
+                "AWQ divides this activation by these scales, and the next layer's weight is wrong without them. They "
+                "differ within that weight's groups, so they cannot be folded into its scales. Use a GPTQ or "
+                "compressed-tensors checkpoint of this model, or quantize the float one."
+            )
 
 
 def _awq_fields(words: np.ndarray) -> np.ndarray:

@@ -78,7 +78,7 @@ class Scales(NamedTuple):
 
 def read_scales(layer: Layer) -> Scales:
     raw = layer.scale.read()
-    raw = (raw.T if layer.scale_is_transposed else raw).reshape(layer.counts)
+    raw = (raw.mT if layer.scale_is_transposed else raw).reshape(layer.counts)
     raw = raw.view("float8_e8m0fnu") if raw.dtype == np.uint8 else raw
     low, high = (2.0**-126, 2.0**127) if raw.dtype.name == "float8_e8m0fnu" else (MIN_SCALE, MAX_SCALE)
     if (bad := ~(abs(wide := raw.astype(np.float32)) <= high)).any():
@@ -105,8 +105,8 @@ def _order(layer: Layer) -> np.ndarray:
     if layer.groups is None or ((groups := layer.groups.read()) == -1).all():
         return inputs
     order = np.argsort(groups, stable=True).astype(np.int32)
-    if (groups[order] != inputs // layer.block[1]).any():
-        raise layer.groups.error(f"its groups are not all of the {layer.block[1]} inputs that the config names.")
+    if (groups[order] != inputs // (size := min(layer.block[1], len(inputs)))).any():
+        raise layer.groups.error(f"its groups are not all of the {size} inputs that the config names.")
     return order
 
 
@@ -136,7 +136,7 @@ def _held_bytes(layer: Layer, scales: Scales, per_byte: int) -> np.ndarray:
     """A row of bytes for each output, as a QTensor holds them."""
     codes, outputs, inputs = layer.codes, math.prod(layer.shape[:-1]), layer.shape[-1]
     raw = codes.source.read()
-    rows = raw.T if codes.is_transposed else raw.reshape(outputs, -1)
+    rows = raw.mT.reshape(-1, raw.shape[-2]) if codes.is_transposed else raw.reshape(outputs, -1)
     is_unchanged = (scales.signs > 0).all() and not extras_of(scales).order
     fits = is_unchanged and codes.fields is None and codes.bits == layer.dtype.bits == 8 // per_byte
     in_place = fits and not codes.is_transposed and rows[0].nbytes == inputs // per_byte

@@ -1,15 +1,28 @@
 """What transformers' names say: of a layer, and of where a config keeps its quantization settings."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 # transformers moves these about when it loads a model that has several parts, so its names differ from the file's.
 _WRAPPERS = "model", "language_model", "vision_model"
 
 
-def is_embedding(layer: str) -> bool:
+def is_token_embedding(layer: str) -> bool:
     """Files do not record a layer's class."""
-    return layer.rpartition(".")[2].startswith(("embed_tokens", "embed_in", "wte", "word_embeddings"))
+    own = layer.rpartition(".")[2]
+    starts = "embed_tokens", "embed_in", "wte", "word_embeddings", "tok_embeddings", "token_embedding"
+    return own.startswith(starts) or own in ("shared", "embeddings")
+
+
+def is_embedding(layer: str) -> bool:
+    starts = "position_embedding", "embed_positions", "wpe", "token_type_embeddings", "relative_attention_bias"
+    return is_token_embedding(layer) or layer.rpartition(".")[2].startswith(starts)
+
+
+def matrix_layers(tensors: Mapping[str, Any]) -> list[str]:
+    """The layers whose weight is a matrix, quantized or not."""
+    return [name.removesuffix(".weight") for name, x in tensors.items() if name.endswith(".weight") and x.ndim == 2]
 
 
 def without_wrappers(layer: str) -> list[str]:
@@ -30,3 +43,10 @@ def quantization_settings(config: dict[str, Any]) -> list[tuple[dict[str, Any], 
     return [
         (holder, key) for holder in holders for key in ("quantization_config", "compression_config") if holder.get(key)
     ]
+
+
+def is_mlx(config: dict[str, Any]) -> bool:
+    """MLX has a key of its own. It may repeat that as `quantization_config`, but names no method there."""
+    settings = [holder[key] for holder, key in quantization_settings(config)]
+    names_a_method = any(isinstance(each, dict) and "quant_method" in each for each in settings)
+    return isinstance(own := config.get("quantization"), dict) and "bits" in own and not names_a_method

@@ -1,5 +1,6 @@
 """Loading a checkpoint. All but the codes is read and checked first, so that a refusal costs little time or memory."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeAlias, cast
 
@@ -8,9 +9,10 @@ from jax.sharding import Mesh, NamedSharding
 
 from jaxq.checkpoints import fp8_mxfp4, gptq_awq
 from jaxq.checkpoints.compressed_tensors import compressed_tensors
-from jaxq.checkpoints.folder import CONFIG, Folder, Stored
+from jaxq.checkpoints.folder import CONFIG, SETTINGS_FILES, Folder, Stored
 from jaxq.checkpoints.layer import Extras, Layer, Reader, as_qtensor, extras_of, read_scales
-from jaxq.checkpoints.names import quantization_settings
+from jaxq.checkpoints.names import is_mlx, quantization_settings
+from jaxq.checkpoints.plain_tensors import code_tensors, innocent_namesakes, named_as_part
 from jaxq.core.granularity import Shape
 from jaxq.core.progress import progress
 from jaxq.formats.fields import field, naming, one_of
@@ -19,27 +21,22 @@ from jaxq.ops.sharding import partition_specs, shard
 
 Placement: TypeAlias = NamedSharding | Callable[[str, Shape], NamedSharding | None] | None
 
-_METHODS = {
-    "compressed-tensors": compressed_tensors,
-    "fp8": fp8_mxfp4.fp8,
-    "mxfp4": fp8_mxfp4.mxfp4,
-    "gptq": gptq_awq.gptq,
-    "awq": gptq_awq.awq,
-}
-# Handed over as plain arrays, these would pass for a weight or leave one wrong.
-_PARTS = ".qweight", ".qzeros", ".g_idx", "_proj_blocks", "_proj_scales", "_scale_inv"
-_PARTS_OF_WEIGHT = "packed", "scale", "scale_2", "global_scale", "zero_point", "g_idx"
+_MLX = (
+    "the checkpoint is in MLX's format, which jaxq does not read. Load the float model that it was made from, or "
+    "dequantize it with mlx_lm.convert."
+)
 
 
 def read_checkpoint(folder: Folder, placement: Placement) -> dict[str, Any]:
-    config_name, reader = _reader(folder)
+    reader, why_unread = _reader(folder)
     tensors = folder.tensors()
+    namesakes = {name: tensors.pop(name) for name in innocent_namesakes(tensors)}
     layers = list(reader(tensors)) if reader else []
-    _check_the_rest(tensors, layers, config_name if reader else None)
+    _check_the_rest(tensors, layers, why_unread)
 
     needs = [extras_of(read_scales(layer)) for layer in progress(layers, "Checking the scales")]
     extras = Extras(*map(any, zip(*needs)))
-    items: dict[str, Layer | Stored] = {**tensors, **{layer.name: layer for layer in layers}}
+    items: dict[str, Layer | Stored] = {**tensors, **namesakes, **{layer.name: layer for layer in layers}}
     places = {name: _place(placement, item, extras) for name, item in items.items()}
 
     def read(item: Layer | Stored, place: NamedSharding | None) -> Any:
@@ -52,31 +49,49 @@ def read_checkpoint(folder: Folder, placement: Placement) -> dict[str, Any]:
     return {name: jax.block_until_ready(read(items[name], places[name])) for name in progress(sorted(items), "Loading")}
 
 
-def _reader(folder: Folder) -> tuple[str, Reader | None]:
-    """The file that has the settings, and the reader for them, if the checkpoint is quantized."""
-    name, config = CONFIG, folder.json(CONFIG)
-    if not (found := quantization_settings(config)):
-        name = "quantize_config.json"  # of older GPTQ tools
-        if not (settings := folder.json(name)):
-            return name, None
-        found = [({name: {"quant_method": "gptq"} | settings}, name)]
-    with naming(f"{folder.name}/{name}"):
-        settings = field(*found[0], dict)
-        return name, one_of({"quant_method": field(settings, "quant_method", str).lower()}, "quant_method", _METHODS)(
-            settings
-        )
+def _reader(folder: Folder) -> tuple[Reader | None, str]:
+    """The reader for the checkpoint's settings, if it has any, and what to say of codes that are left unread."""
+    config = folder.json(CONFIG)
+    if is_mlx(config):
+        return None, _MLX
+    file, settings = _settings(folder, config)
+    cause = f"{file} does not describe it" if settings else f"{CONFIG} has no quantization_config"
+    why_unread = (
+        f"{cause}, or the layer's other tensors are missing. "
+        "Fetch the whole checkpoint, with the config that was saved with it."
+    )
+    if not settings:
+        return None, why_unread
+    readers: dict[str, Callable[[dict[str, Any]], Reader]] = {
+        "compressed-tensors": compressed_tensors,
+        "fp8": functools.partial(fp8_mxfp4.fp8, str(config.get("model_type"))),
+        "mxfp4": fp8_mxfp4.mxfp4,
+        "gptq": gptq_awq.gptq,
+        "awq": gptq_awq.awq,
+    }
+    with naming(f"{folder.name}/{file}"):
+        method = field(settings, "quant_method", str).lower()
+        return one_of({"quant_method": method}, "quant_method", readers)(settings), why_unread
 
 
-def _check_the_rest(tensors: dict[str, Stored], layers: list[Layer], config: str | None) -> None:
-    cause = f"{config} does not describe it" if config else f"{CONFIG} has no quantization_config"
-    parts, made = (*_PARTS, *(f"weight_{part}" for part in _PARTS_OF_WEIGHT)), {layer.name for layer in layers}
-    for name, stored in tensors.items():
-        holds_codes = name.endswith(("weight", "_proj")) and stored.dtype.itemsize == 1 and stored.dtype != bool
-        if holds_codes or name in made or name.endswith(parts):
-            raise stored.error(
-                f"this is part of a quantized layer, but {cause}, or the layer's other tensors are missing. "
-                "Fetch the whole checkpoint, with the config that was saved with it."
-            )
+def _settings(folder: Folder, config: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """The file that has the quantization settings, and those. They are empty for a float model."""
+    if found := quantization_settings(config):
+        with naming(f"{folder.name}/{CONFIG}"):
+            return CONFIG, field(*found[0], dict)
+    for file in SETTINGS_FILES:
+        if settings := folder.json(file):
+            if "w_bit" in settings:
+                return file, {"quant_method": "awq"} | settings
+            if file == "quantize_config.json" or "quant_method" in settings:
+                return file, {"quant_method": "gptq"} | settings
+    return CONFIG, {}
+
+
+def _check_the_rest(tensors: dict[str, Stored], layers: list[Layer], why_unread: str) -> None:
+    made = {layer.name for layer in layers}
+    if unread := code_tensors(tensors) + [name for name in tensors if name in made or named_as_part(name)]:
+        raise tensors[unread[0]].error(f"this is part of a quantized layer, but {why_unread}")
 
 
 def _place(placement: Placement, item: Layer | Stored, extras: Extras) -> NamedSharding | None:

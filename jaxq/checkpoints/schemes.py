@@ -14,18 +14,50 @@ from jaxq.formats.bitstream import to_stream
 from jaxq.formats.layouts import on_host
 from jaxq.model.recipe import Spec
 
-# By the elements, the block scales and the block size: the format, and what the weights' scheme says of them.
-_MICROSCALED: dict[tuple[QType, str, int], tuple[str, str, str]] = {
-    (float4_e2m1fn, "float8_e8m0fnu", 32): ("mxfp4-pack-quantized", "group", "torch.uint8"),
-    (float8_e4m3fn, "float8_e8m0fnu", 32): ("mxfp8-quantized", "group", "torch.uint8"),
-    (float4_e2m1fn, "float8_e4m3fn", 16): ("nvfp4-pack-quantized", "tensor_group", "torch.float8_e4m3fn"),
+PACKED, BYTES, FP8 = "pack-quantized", "int-quantized", "float-quantized"
+MXFP4, MXFP8, NVFP4 = "mxfp4-pack-quantized", "mxfp8-quantized", "nvfp4-pack-quantized"
+# By the elements, the type of the blocks' scales and the block size.
+_MICROSCALED: dict[tuple[QType, str, int], str] = {
+    (float4_e2m1fn, "float8_e8m0fnu", 32): MXFP4,
+    (float8_e4m3fn, "float8_e8m0fnu", 32): MXFP8,
+    (float4_e2m1fn, "float8_e4m3fn", 16): NVFP4,
 }
+_SCALE_TYPES = {MXFP4: "torch.uint8", MXFP8: "torch.uint8", NVFP4: "torch.float8_e4m3fn"}
 
 
-class Compressed(NamedTuple):
+class Scheme(NamedTuple):
+    """How one layer's weight is written."""
+
     format: str
-    scheme: dict[str, Any]
-    tensors: dict[str, np.ndarray]  # by what follows the layer's name
+    bits: int
+    strategy: str  # "tensor", "channel", "group", "tensor_group" or "block"
+    group_size: int = 0  # the inputs that share a scale, in a group or a block
+    block_rows: int = 0
+    symmetric: bool = True
+
+    @property
+    def is_integer(self) -> bool:
+        return self.format in (PACKED, BYTES)
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether the codes are the layer's `weight_packed`, in place of its `weight`."""
+        return self.format.endswith(PACKED)
+
+    def __str__(self) -> str:
+        name = f"int{self.bits}" if self.is_integer else "FP8" if self.format == FP8 else self.format[:5].upper()
+        scales = {"group": f"in groups of {self.group_size}", "block": f"in {self.block_rows}x{self.group_size} blocks"}
+        shared = "" if self.format in _SCALE_TYPES else " " + scales.get(self.strategy, f"per {self.strategy}")
+        return "asymmetric " * (not self.symmetric) + name + shared
+
+    def as_json(self) -> dict[str, Any]:
+        found: dict[str, Any] = {"num_bits": self.bits, "type": "int" if self.is_integer else "float"}
+        found |= {"symmetric": self.symmetric, "strategy": self.strategy}
+        if self.block_rows:
+            found["block_structure"] = [self.block_rows, self.group_size]
+        elif self.group_size:
+            found["group_size"] = self.group_size
+        return found | ({"scale_dtype": _SCALE_TYPES[self.format]} if self.format in _SCALE_TYPES else {})
 
 
 def _element(dtype: QType) -> dict[str, Any]:
@@ -51,8 +83,14 @@ def activation_scheme(spec: Spec) -> dict[str, Any]:
     }
 
 
-def compress(q: QTensor, as_bytes: bool) -> Compressed:
-    """`as_bytes` leaves int8 unpacked, as readers want it beside quantized activations and in an embedding."""
+def microscaled_format(q: QTensor) -> str | None:
+    grid = grid_of(q)
+    size = block_sizes(grid.blocks, q.ndim)[-1]
+    return _MICROSCALED.get((q.dtype, str(grid.multiplier_type), size)) if q.shape[-1] % size == 0 else None
+
+
+def scheme_of(q: QTensor) -> Scheme:
+    """The scheme that is nearest to how `q` is held. Its codes are not read."""
     if q.ndim != 2 or not q.size:
         raise ValueError(f"its shape is {q.shape}, but a quantized layer is one [out, in] matrix. Split up a stack.")
     if order_of(q) is not None or grid_of(q).is_expansion:
@@ -60,35 +98,47 @@ def compress(q: QTensor, as_bytes: bool) -> Compressed:
             "compressed-tensors has no act-order groups and no blockwise expansion. Use jaxq.expand for the latter, "
             "or quantize its values anew."
         )
-    scheme, grid, codes = _element(q.dtype), grid_of(q), on_host(codes_of(q))
-    microscaled = _MICROSCALED.get((q.dtype, str(grid.multiplier_type), block_sizes(grid.blocks, 2)[1]))
-    if microscaled and q.shape[1] % block_sizes(grid.blocks, 2)[1] == 0 and _has_plain_tensor_scale(grid):
-        return _compress_microscaled(codes, grid, scheme, *microscaled)
+    bits, grid, microscaled = _element(q.dtype)["num_bits"], grid_of(q), microscaled_format(q)
+    (rows, groups), (tall, wide), inputs = grid.counts, block_sizes(grid.blocks, 2), q.shape[1]
+    if not np.isfinite(on_host(grid.scale)).all():
+        raise ValueError("its scales hold NaN or infinity.")
+    if microscaled and _has_plain_tensor_scale(grid):
+        return Scheme(microscaled, bits, "tensor_group" if microscaled == NVFP4 else "group", wide)
     if q.dtype == float4_e2m1fn:
-        changed = ", under a tensor's scale that was trained or joined" * (
-            not _has_plain_tensor_scale(grid) and bool(microscaled)
-        )
+        changed = ", under a tensor's scale that was trained or joined" * bool(microscaled)
         raise ValueError(
             f"it is {grid.describe()}{changed}, but float4 is stored only as MXFP4 or NVFP4, in whole blocks."
         )
+    symmetric = bool((on_host(grid.zero_point) == grid.element.middle).all())
+    scheme = Scheme(PACKED if q.dtype.is_integer else FP8, bits, "channel", symmetric=symmetric)
+    if (rows, groups) == (1, 1):
+        return scheme._replace(strategy="tensor")
+    if groups > 1 and tall > 1 and wide > 1 and not q.dtype.is_integer:
+        return scheme._replace(strategy="block", group_size=wide, block_rows=tall)
+    if groups > 1 and (wide == 1 or inputs % wide):
+        raise ValueError(
+            f"it is {grid.describe()}, but the format has scales per output, or per whole group of inputs. "
+            f"Store it as [out, in], in blocks that divide {inputs}."
+        )
+    return scheme._replace(strategy="group", group_size=wide) if groups > 1 or wide == inputs > 1 else scheme
 
-    strategy, (scale, zero_point) = _strategy(grid.widened() if grid.byte_multipliers else grid, *q.shape)
-    if not np.isfinite(scale).all():
-        raise ValueError("its scales hold NaN or infinity.")
-    middle, bits = grid.element.middle, q.dtype.bits
-    zero_point = zero_point - middle
-    scheme |= {"symmetric": not zero_point.any(), **strategy}
-    tensors = {"weight_scale": scale}
-    if not q.dtype.is_integer:
-        return Compressed("float-quantized", scheme, tensors | {"weight": codes.view(jnp.float8_e4m3fn)})
-    signed, is_packed = codes.view(np.uint8) - np.uint8(middle), not (as_bytes and bits == 8)
-    if zero_point.any():
-        in_words = is_packed and strategy["strategy"] in ("channel", "group")
-        tensors["weight_zero_point"] = _words(zero_point.T, bits).T if in_words else zero_point.astype(np.int8)
-    if not is_packed:
-        return Compressed("int-quantized", scheme, tensors | {"weight": signed.view(np.int8)})
-    tensors |= {"weight_packed": _words(signed, bits), "weight_shape": np.array(q.shape, np.int64)}
-    return Compressed("pack-quantized", scheme, tensors)
+
+def compress(q: QTensor, scheme: Scheme) -> dict[str, np.ndarray]:
+    """The layer's tensors, by what follows its name. `scheme` may have more scales or zero points than `q` needs."""
+    grid, codes = grid_of(q), on_host(codes_of(q))
+    if scheme.format in _SCALE_TYPES:
+        return _compress_microscaled(codes, grid, scheme)
+    scale, zero_point = _leaves(grid.widened() if grid.byte_multipliers else grid, scheme, *q.shape)
+    tensors, middle = {"weight_scale": scale}, grid.element.middle
+    if not scheme.is_integer:
+        return tensors | {"weight": codes.view(jnp.float8_e4m3fn)}
+    signed, zero_point = codes.view(np.uint8) - np.uint8(middle), zero_point - middle
+    if not scheme.symmetric:
+        in_words = scheme.is_packed and scheme.strategy != "tensor"
+        tensors["weight_zero_point"] = _words(zero_point.T, scheme.bits).T if in_words else zero_point.astype(np.int8)
+    if not scheme.is_packed:
+        return tensors | {"weight": signed.view(np.int8)}
+    return tensors | {"weight_packed": _words(signed, scheme.bits), "weight_shape": np.array(q.shape, np.int64)}
 
 
 def _has_plain_tensor_scale(grid: Grid) -> bool:
@@ -96,42 +146,31 @@ def _has_plain_tensor_scale(grid: Grid) -> bool:
     return bool((scale == (1 if grid.multiplier_type == "float8_e8m0fnu" else abs(scale.flat[0]))).all())
 
 
-def _compress_microscaled(
-    codes: np.ndarray, grid: Grid, scheme: dict[str, Any], format: str, strategy: str, scale_dtype: str
-) -> Compressed:
-    (outputs, inputs), size = codes.shape, block_sizes(grid.blocks, 2)[1]
-    scale = np.broadcast_to(on_host(grid.spread(codes.shape, (0,)).multiplier), (outputs, inputs // size))
+def _compress_microscaled(codes: np.ndarray, grid: Grid, scheme: Scheme) -> dict[str, np.ndarray]:
+    outputs, inputs = codes.shape
+    scale = np.broadcast_to(on_host(grid.spread(codes.shape, (0,)).multiplier), (outputs, inputs // scheme.group_size))
     tensors = {"weight_scale": scale}
-    if strategy == "tensor_group":  # its scale for the tensor divides
+    if scheme.format == NVFP4:  # its scale for the tensor divides
         tensors = {
             "weight_scale": scale.view(jnp.float8_e4m3fn),
             "weight_global_scale": 1 / on_host(grid.scale).ravel()[:1],
         }
-    if grid.dtype == float4_e2m1fn:
-        tensors["weight_packed"] = to_stream(codes, 4).reshape(outputs, -1)
-    else:
-        tensors["weight"] = codes.view(jnp.float8_e4m3fn)
-    scheme |= {"symmetric": True, "strategy": strategy, "group_size": size, "scale_dtype": scale_dtype}
-    return Compressed(format, scheme, tensors)
+    if scheme.is_packed:
+        return tensors | {"weight_packed": to_stream(codes, 4).reshape(outputs, -1)}
+    return tensors | {"weight": codes.view(jnp.float8_e4m3fn)}
 
 
-def _strategy(grid: Grid, outputs: int, inputs: int) -> tuple[dict[str, Any], list[np.ndarray]]:
-    """What the scheme says of the granularity, and the leaves in the shape that goes with that."""
-    (rows, groups), (tall, wide) = grid.counts, block_sizes(grid.blocks, 2)
-    strategy: dict[str, Any] = {"strategy": "channel"}
-    if (rows, groups) == (1, 1):
-        return {"strategy": "tensor"}, [on_host(leaf).reshape(1) for leaf in grid.leaves]
-    if groups > 1 and tall > 1 and wide > 1 and not grid.dtype.is_integer:
-        strategy, rows = {"strategy": "block", "block_structure": [tall, wide]}, block_count(outputs, tall)
-    else:
-        grid, rows = grid.spread((outputs, inputs), (0,)), outputs
-        if groups > 1 and (wide == 1 or inputs % wide):
-            raise ValueError(
-                f"it is {grid.describe()}, but the format has scales per output, or per whole group of inputs. "
-                f"Store it as [out, in], in blocks that divide {inputs}."
-            )
-        strategy = {"strategy": "group", "group_size": wide} if groups > 1 or wide == inputs > 1 else strategy
-    return strategy, [np.broadcast_to(on_host(leaf), (rows, groups)) for leaf in grid.leaves]
+def _leaves(grid: Grid, scheme: Scheme, outputs: int, inputs: int) -> list[np.ndarray]:
+    """The scales and the zero points, in the shape that goes with the scheme's strategy."""
+    if scheme.strategy == "tensor":
+        return [on_host(leaf).reshape(1) for leaf in grid.leaves]
+    groups = grid.counts[1]
+    if scheme.strategy == "block":
+        shape = block_count(outputs, scheme.block_rows), groups
+        return [np.broadcast_to(on_host(leaf), shape) for leaf in grid.leaves]
+    repeats = inputs // (scheme.group_size or inputs) // groups
+    by_output = grid.spread((outputs, inputs), (0,)).leaves
+    return [np.broadcast_to(on_host(leaf), (outputs, groups)).repeat(repeats, 1) for leaf in by_output]
 
 
 def _words(signed: np.ndarray, bits: int) -> np.ndarray:

@@ -10,6 +10,8 @@ from typing import TypeAlias
 
 FilePath: TypeAlias = str | os.PathLike[str]
 
+_DRAFTS = ".jaxq-draft-"  # how the name of a folder of drafts begins
+
 
 def as_path(path: FilePath) -> Path:
     if not isinstance(path, str | os.PathLike):
@@ -23,23 +25,11 @@ def replacing(path: Path) -> Iterator[Path]:
     target = path.resolve()  # through a link, as `open` would
     if not target.parent.is_dir():
         raise FileNotFoundError(f"{path}: the folder {target.parent} does not exist. Create it first.")
-    if target.exists() and not target.is_file():
-        raise ValueError(f"{path} is a folder or a device. Pass the name of a file.")
-    earlier = target.stat() if target.exists() else None
-    # A rename would replace it anyway, and root may write to anything.
-    if earlier and not (earlier.st_mode & 0o222 and os.access(target, os.W_OK)):
-        raise PermissionError(f"{path} is read-only. Save under another name, or make it writable.")
-    with tempfile.TemporaryDirectory(prefix=".jaxq-draft-", dir=target.parent) as folder:
-        draft, fresh = Path(folder, "draft"), Path(folder, "fresh")
+    _check_replaceable(path)
+    with tempfile.TemporaryDirectory(prefix=_DRAFTS, dir=target.parent) as folder:
+        draft = Path(folder, "draft")
         yield draft
-        with draft.open("rb+") as file:
-            os.fsync(file.fileno())
-        fresh.touch()  # shows what the umask gives a new file
-        if earlier and hasattr(os, "chown"):
-            for owner in (-1, earlier.st_gid), (earlier.st_uid, -1):
-                with contextlib.suppress(PermissionError):  # only root may give a file away
-                    os.chown(draft, *owner)
-        shutil.copymode(target if target.exists() else fresh, draft)
+        _finish(draft, target if target.exists() else _fresh_file(Path(folder)))
         os.replace(draft, target)
 
 
@@ -47,27 +37,29 @@ def replacing(path: Path) -> Iterator[Path]:
 def replacing_files(folder: Path, is_replaced: Callable[[str], bool], entries: Collection[str]) -> Iterator[Path]:
     """A folder of drafts that belong together. Once all are on disk they move in, and the files they outdate go.
 
-    Readers start from one of `entries`. Those leave first and come last, so that old and new never open as one. A
-    failure moves all back, and a kill between the renames leaves both sets in the hidden folder of drafts.
+    `is_replaced` knows every name that such a set of files can have. Readers start from one of `entries`. Those leave
+    first and come last, so that old and new never open as one. A failure moves all back. A kill between the renames
+    leaves both sets in the hidden folder of drafts, which `recovery_advice` finds.
     """
     if folder.exists() and not folder.is_dir():
         raise ValueError(f"{folder} is a file. Pass the name of a folder.")
     is_new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
-    scratch, moved = Path(tempfile.mkdtemp(prefix=".jaxq-draft-", dir=folder)), list[tuple[Path, Path]]()
+    _check_writable(folder)
+    leaving = sorted(path for path in folder.iterdir() if is_replaced(path.name))
+    for path in leaving:
+        _check_replaceable(path)
+    scratch, moved = Path(tempfile.mkdtemp(prefix=_DRAFTS, dir=folder)), list[tuple[Path, Path]]()
     try:
-        (new := scratch / "new").mkdir()
+        (unfinished := scratch / "unfinished").mkdir()
         (old := scratch / "old").mkdir()
-        yield new
-        (fresh := scratch / "fresh").touch()  # shows what the umask gives a new file
-        for draft in new.iterdir():
-            with draft.open("rb+") as file:
-                os.fsync(file.fileno())
-            shutil.copymode(fresh, draft)
-        arriving = sorted((path.name for path in new.iterdir()), key=entries.__contains__)
-        leaving = [path.name for path in folder.iterdir() if path.name in arriving or is_replaced(path.name)]
-        moves = [(folder / name, old / name) for name in sorted(leaving, key=entries.__contains__, reverse=True)]
-        for move in moves + [(new / name, folder / name) for name in arriving]:
+        yield unfinished
+        for draft in unfinished.iterdir():
+            _finish(draft, _predecessor(draft, leaving) or _fresh_file(scratch))
+        new = unfinished.rename(scratch / "new")
+        moves = [(path, old / path.name) for path in sorted(leaving, key=lambda path: path.name not in entries)]
+        moves += [(path, folder / path.name) for path in sorted(new.iterdir(), key=lambda path: path.name in entries)]
+        for move in moves:
             moved.append(move)
             os.replace(*move)
     except BaseException:
@@ -77,3 +69,53 @@ def replacing_files(folder: Path, is_replaced: Callable[[str], bool], entries: C
         shutil.rmtree(folder if is_new and os.listdir(folder) == [scratch.name] else scratch)
         raise
     shutil.rmtree(scratch)
+
+
+def recovery_advice(folder: Path) -> str:
+    """What to do if `replacing_files` was killed while it moved files in `folder`. Empty if it was not."""
+    waiting = {path.parent for path in folder.glob(f"{_DRAFTS}*/new/*")}
+    if not waiting:
+        return ""
+    new = max(waiting, key=os.path.getmtime)
+    return (
+        f"A save was killed while it moved its files into place, and nothing is lost. To finish it, move the files in "
+        f"{new} into {folder}, over any of the same name. Then delete {new.parent}, whose folder 'old' holds the "
+        "earlier files that had been moved out."
+    )
+
+
+def _check_replaceable(path: Path) -> None:
+    if path.exists():
+        if not path.is_file():
+            raise ValueError(f"{path} is a folder or a device, where a file is to be written. Save under another name.")
+        _check_writable(path)
+
+
+def _check_writable(path: Path) -> None:
+    # The mode is read too, since a rename would replace a read-only file anyway, and root may write to anything.
+    if not (path.stat().st_mode & 0o222 and os.access(path, os.W_OK)):
+        raise PermissionError(f"{path} is read-only. Save under another name, or make it writable.")
+
+
+def _predecessor(draft: Path, leaving: list[Path]) -> Path | None:
+    """The file of the same name or else of the same kind, so that a private model stays private in other shards."""
+    files = [path for path in leaving if path.exists()]
+    return min(files, key=lambda path: (path.name != draft.name, path.suffix != draft.suffix), default=None)
+
+
+def _fresh_file(folder: Path) -> Path:
+    """It shows the permissions that a new file gets here. Libraries often create theirs as private."""
+    (path := folder / "fresh").touch()
+    return path
+
+
+def _finish(draft: Path, like: Path) -> None:
+    """Flush `draft` to disk, and give it the owner and the permissions of `like`."""
+    with draft.open("rb+") as file:
+        os.fsync(file.fileno())
+    shutil.copystat(like, draft)  # unlike `copymode`, this carries an access control list along
+    os.utime(draft)
+    if hasattr(os, "chown"):
+        for owner in (-1, like.stat().st_gid), (like.stat().st_uid, -1):
+            with contextlib.suppress(PermissionError):  # only root may give a file away
+                os.chown(draft, *owner)

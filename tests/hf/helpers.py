@@ -13,7 +13,7 @@ CHECKPOINTS = Path(__file__).parent / "checkpoints"
 NAMES = sorted(path.name for path in CHECKPOINTS.iterdir() if path.is_dir())
 DOWN = "model.layers.0.mlp.down_proj"
 _TYPES = {"F32": "f4", "F16": "f2", "BF16": jnp.bfloat16, "F8_E4M3": jnp.float8_e4m3fn}
-_TYPES |= {"I64": "i8", "I32": "i4", "I8": "i1", "U8": "u1"}
+_TYPES |= {"I64": "i8", "I32": "i4", "I8": "i1", "U8": "u1", "U32": "u4"}
 
 
 def raw_tensors(*paths):
@@ -23,6 +23,14 @@ def raw_tensors(*paths):
 
 def config_of(folder):
     return json.loads((folder / "config.json").read_text("utf-8"))
+
+
+def written(folder, tensors, config):
+    """A checkpoint as another tool would write it."""
+    folder.mkdir(exist_ok=True)
+    safetensors.numpy.save_file({k: np.ascontiguousarray(x) for k, x in tensors.items()}, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config), "utf-8")
+    return folder
 
 
 def edited(name, tmp_path, settings=None, **parts):

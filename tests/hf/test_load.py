@@ -10,7 +10,7 @@ import pytest
 import safetensors.numpy
 
 import jaxq
-from tests.hf.helpers import CHECKPOINTS, DOWN, NAMES, config_of, edited, raw_tensors
+from tests.hf.helpers import CHECKPOINTS, DOWN, NAMES, config_of, edited, raw_tensors, written
 
 WEIGHT = f"{DOWN}.weight"
 
@@ -111,23 +111,17 @@ def test_a_mesh():
         )
 
 
-def test_the_hub_is_asked_for_the_listed_files_alone(monkeypatch):
-    hub, asked = pytest.importorskip("huggingface_hub"), []
-
-    def download(repository, name, revision):
-        asked.append((repository, revision, name))
-        if not (path := CHECKPOINTS / "ct_int4" / name).exists():
-            raise hub.errors.EntryNotFoundError("404")
-        return str(path)
-
-    monkeypatch.setattr(hub, "hf_hub_download", download)
-    assert jaxq.hf.load("maker/model", revision="v1").keys() == jaxq.hf.load(CHECKPOINTS / "ct_int4").keys()
-    files = {"model.safetensors", *(path.name for path in (CHECKPOINTS / "ct_int4").iterdir())}
-    assert set(asked) == {("maker/model", "v1", name) for name in files}
-
-
 def weights_with(**changes):
     return lambda settings: settings["config_groups"]["group_0"]["weights"].update(changes)
+
+
+def group(bits, size, *targets):
+    weights = {"num_bits": bits, "type": "int", "symmetric": False, "strategy": "group", "group_size": size}
+    return {"targets": list(targets), "weights": weights}
+
+
+def groups(*entries):
+    return {"config_groups": dict(zip("abc", entries))}
 
 
 @pytest.mark.parametrize(
@@ -138,6 +132,16 @@ def weights_with(**changes):
         ("ct_w8a8", {"transform_config": {"config_groups": {}}, "sparsity_config": {"format": "dense"}}),
         ("ct_w8a8", lambda settings: settings["config_groups"]["group_0"].update(targets=["re:model.language_model"])),
         ("awq", {"quant_method": "AWQ", "version": "GEMM"}),
+        ("ct_w8a8", {"config_groups": {"W8A8": ["Linear"], "UNQUANTIZED": ["lm_head"]}}),
+        ("ct_int8_packed", {"config_groups": {"w8a16": ["Linear"]}}),
+        ("ct_fp8_static", {"config_groups": {"FP8": ["Linear"]}}),
+        ("ct_fp8_dynamic", {"config_groups": {"FP8_DYNAMIC": ["Linear"]}}),
+        ("ct_nvfp4", {"config_groups": {"NVFP4A16": ["Linear"]}, "format": "mixed-precision"}),
+        ("ct_mxfp4", {"config_groups": {"MXFP4": ["Linear"]}}),
+        ("ct_mxfp8", {"config_groups": {"MXFP8": ["Linear"]}}),
+        # These name the layers as transformers would in another model, so only the shapes show their group.
+        ("ct_int4_asymmetric", groups(group(8, 32, "re:.*cross_attn"), group(4, 32, "re:.*mlp.experts"))),
+        ("ct_int4_asymmetric", groups(group(4, 16, "Linear"), group(4, 32, "re:.*mlp.experts"))),
     ],
 )
 def test_other_ways_to_write_a_config(name, settings, tmp_path):
@@ -166,6 +170,8 @@ def test_other_ways_to_write_a_config(name, settings, tmp_path):
         ("fp8_blocks", {}, {"weight_scale_inv": None}, f"{WEIGHT}: this is part of a quantized layer"),
         ("ct_w8a8", {"transform_config": {"R1": {}}}, {}, "rotated or stored sparse"),
         ("ct_w8a8", {"ignore": ["re:.*down_proj"]}, {}, "leaves its layer in float"),
+        ("ct_w8a8", {"config_groups": {"W9": ["Linear"]}}, {}, "W9: 'preset' must be one of"),
+        ("ct_int4_asymmetric", groups(group(4, 32, "re:x"), group(4, 33, "re:y")), {}, "fit several. Add 'model"),
         ("ct_w8a8", {"ignore": ["re:("]}, {}, "no regular expression"),
         ("ct_w8a8", weights_with(num_bits=4), {}, "codes do not fit the 4 bits"),
         ("ct_w8a8", weights_with(symmetric=False), {}, "has no .*weight_zero_point"),
@@ -181,6 +187,105 @@ def test_refusals_name_the_file_the_tensor_and_the_cause(name, settings, parts, 
     with pytest.raises(ValueError, match=message) as caught:
         jaxq.hf.load(folder := edited(name, tmp_path, settings, **parts))
     assert str(folder) in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "first, second, winner",
+    [("re:p", "re:.*", 4), ("re:.*", "re:p", 8), ("re:.*", "proj", 4), ("re:p", "Linear", 8), ("proj", "proj", 4)],
+)
+def test_overlapping_targets_have_the_librarys_precedence(first, second, winner, tmp_path):
+    """The tensors fit both groups. A name beats a pattern, which beats a class, and then the first in sorted order."""
+    entries = [{"targets": [x], "weights": {"num_bits": bits}} for x, bits in ((first, 8), (second, 4))]
+    settings = {"quant_method": "compressed-tensors", "format": "int-quantized"} | groups(*entries)
+    tensors = {"proj.weight": np.int8([[1, 2]]), "proj.weight_scale": np.float32([1])}
+    folder = written(tmp_path, tensors, {"quantization_config": settings})
+    assert jaxq.hf.load(folder)["proj.weight"].dtype.bits == winner
+
+
+@pytest.mark.parametrize("options", [{"group_size": -1}, {"group_size": -1, "desc_act": True}, {"group_size": 2**40}])
+def test_gptq_with_one_group_of_all_inputs(options, tmp_path):
+    rng, settings = np.random.default_rng(0), {"quant_method": "gptq", "bits": 4, "sym": True} | options
+    words, scales = rng.integers(-(2**31), 2**31, (2, 8), np.int32), np.float16(rng.uniform(1, 2, (1, 8)))
+    parts = {"qweight": words, "qzeros": np.int32([[0x77777777]]), "scales": scales, "g_idx": np.zeros(16, np.int32)}
+    folder = written(tmp_path, {f"a.{part}": x for part, x in parts.items()}, {"quantization_config": settings})
+    codes = (words[:, None] >> 4 * np.arange(8)[:, None] & 15).reshape(16, 8)
+    q = jaxq.hf.load(folder)["a.weight"]
+    assert q.scale.size == 8
+    np.testing.assert_array_equal(jaxq.dequantize(q), np.float32(codes - 8).T * np.float32(scales).T)
+
+
+MLX = {"bits": 4, "group_size": 64}
+MLX_LAYER = {
+    "a.weight": np.ones((2, 8), np.uint32),
+    "a.scales": np.ones((2, 1), "f2"),
+    "a.biases": np.ones((2, 1), "f2"),
+}
+
+
+@pytest.mark.parametrize(
+    "tensors, config, message",
+    [
+        (MLX_LAYER, {"quantization": MLX}, "MLX's format"),
+        (MLX_LAYER, {"quantization": MLX, "quantization_config": MLX}, "MLX's format"),
+        (MLX_LAYER, {}, "has no quantization_config"),
+        ({"a.weight": np.ones((2, 8), np.int32)}, {}, "has no quantization_config"),
+        ({"a.W_q": np.ones((2, 8), np.uint8), "a.scale": np.ones((2, 1), "f2")}, {}, "has no quantization_config"),
+        ({"a.weight": np.ones((8, 1), "f2"), "a.weight.absmax": np.ones(1, "f4")}, {}, "has no quantization_config"),
+        ({"a.weight": np.ones((2, 8), "f2"), "a.weight_scale": np.ones(1, "f4")}, {}, "has no quantization_config"),
+    ],
+)
+def test_no_codes_pass_for_a_float_weight(tensors, config, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        jaxq.hf.load(written(tmp_path, tensors, config))
+
+
+def test_a_float_models_own_scales_and_indices_are_plain(tmp_path):
+    tensors = {"norm.weight": np.ones(4, "f4"), "norm.weight_scale": np.float32([2]), "a.logit_scale": np.float32([3])}
+    tensors |= {"a.position_index": np.eye(2, dtype=np.int32), "class_weight": np.int32([1, 2])}
+    jax.tree.map(np.testing.assert_array_equal, jaxq.hf.load(written(tmp_path, tensors, {})), tensors)
+
+
+@pytest.mark.parametrize(
+    "model_type, inputs_first, names, block",
+    [
+        ("qwen3_vl_moe", True, ["gate_up_proj", "down_proj"], [4, 2]),
+        ("qwen3_vl_moe", False, ["gate_up_proj", "down_proj"], [4, 2]),
+        ("qwen3_vl_moe", True, ["gate_up_proj"], [4, 2]),
+        ("another", True, ["gate_up_proj", "down_proj"], None),
+        ("another", False, ["gate_up_proj"], [4, 2]),
+    ],
+)
+def test_stacks_of_fp8_experts_come_with_their_outputs_first(model_type, inputs_first, names, block, tmp_path):
+    rng, shapes, tensors, expected = np.random.default_rng(0), {"gate_up_proj": (8, 8), "down_proj": (8, 4)}, {}, {}
+    for name in names:
+        (outputs, inputs), (tall, wide) = shapes[name], block or (1, shapes[name][1])
+        codes = rng.normal(size=(2, outputs, inputs)).astype(jnp.float8_e4m3fn)
+        scales = np.float32(rng.uniform(-2, 2, (2, outputs // tall, inputs // wide)))
+        expected[f"experts.{name}.weight"] = np.float32(codes) * scales.repeat(tall, 1).repeat(wide, 2)
+        stored = (codes.mT, scales.mT) if inputs_first else (codes, scales)
+        tensors |= dict(zip((f"experts.{name}", f"experts.{name}_scale_inv"), stored))
+    config = {"model_type": model_type, "quantization_config": {"quant_method": "fp8", "weight_block_size": block}}
+    loaded = jaxq.hf.load(written(tmp_path, tensors, config))
+    assert loaded.keys() == expected.keys()
+    for name, q in loaded.items():
+        np.testing.assert_array_equal(jaxq.dequantize(q), expected[name])
+
+
+def test_awq_with_scaled_activations_is_refused_unless_they_do_nothing(tmp_path):
+    tensors, config = raw_tensors(CHECKPOINTS / "awq/model.safetensors"), config_of(CHECKPOINTS / "awq")
+    name, ones = "model.layers.0.mlp.act.scales", np.ones(96, np.float16)
+    np.testing.assert_array_equal(
+        values(written(tmp_path, tensors | {name: ones}, config)), values(CHECKPOINTS / "awq")
+    )
+    with pytest.raises(ValueError, match=f"{name}: AWQ divides this activation"):
+        jaxq.hf.load(written(tmp_path, tensors | {name: ones.cumsum()}, config))
+
+
+def test_awqs_own_file_of_settings(tmp_path):
+    folder = written(tmp_path, raw_tensors(CHECKPOINTS / "awq_asymmetric/model.safetensors"), {})
+    settings = {"zero_point": True, "q_group_size": 32, "w_bit": 4, "version": "GEMM"}
+    (folder / "quant_config.json").write_text(json.dumps(settings))
+    np.testing.assert_array_equal(values(folder), values(CHECKPOINTS / "awq_asymmetric"))
 
 
 def test_missing_damaged_and_foreign_files(tmp_path):

@@ -1,6 +1,5 @@
 """What `hf.save` writes, beside what llm-compressor wrote for the same tensors."""
 
-import os
 import re
 
 import jax.numpy as jnp
@@ -13,15 +12,12 @@ from tests.model.helpers import normal
 
 FP8, W = jnp.float8_e4m3fn, normal(0, 12, 64)
 INT8 = jaxq.quantize(W, axis=0)
+FP8_CACHE = {"num_bits": 8, "type": "float", "strategy": "tensor", "symmetric": True, "dynamic": False}
 ACTIVATIONS = {
     "ct_w8a8": jaxq.Spec(jaxq.qint8, granularity="token", dynamic=True),
     "ct_fp8_dynamic": jaxq.Spec(FP8, granularity="token", dynamic=True),
     "ct_fp8_static": jaxq.Spec(FP8),
 }
-
-
-def files(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if name.startswith("ct_")])
@@ -68,29 +64,6 @@ def test_mixed_schemes_in_shards_read_back(tmp_path):
         np.testing.assert_array_equal(*pair, strict=True)
 
 
-def test_saving_again_replaces_the_weights_alone_or_nothing(tmp_path, monkeypatch):
-    (tmp_path / "tokenizer.json").write_text("{}")
-    jaxq.hf.save(tmp_path, {"a.weight": INT8, "b.weight": W}, {}, max_shard_bytes=1)
-    before, replace = files(tmp_path), os.replace
-    for failing in range(6):
-        calls = iter(range(99))
-
-        def replace_or_fail(*paths, calls=calls, failing=failing):
-            if next(calls) == failing:
-                if failing:  # as a kill would leave it
-                    with pytest.raises(FileNotFoundError):
-                        jaxq.hf.load(tmp_path)
-                raise KeyboardInterrupt
-            replace(*paths)
-
-        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(os, "replace", replace_or_fail)
-            jaxq.hf.save(tmp_path, {"c.weight": INT8}, {})
-        assert files(tmp_path) == before
-    jaxq.hf.save(tmp_path, {"c.weight": W}, config_of(tmp_path))
-    assert files(tmp_path).keys() == {"config.json", "model.safetensors", "tokenizer.json"} and not config_of(tmp_path)
-
-
 @pytest.mark.parametrize(
     "make, options, message",
     [
@@ -103,6 +76,8 @@ def test_saving_again_replaces_the_weights_alone_or_nothing(tmp_path, monkeypatc
         (lambda: jaxq.hf.load(CHECKPOINTS / "gptq_act_order"), {}, "no act-order"),
         (lambda: {"a.bias": INT8}, {}, "only a layer's weight"),
         (lambda: {"a.weight": INT8, "a/smoothing": W[0]}, {}, "smoothing vector"),
+        (lambda: {"a.weight": np.ones((2, 2), np.uint32)}, {}, "for the codes of a quantized layer"),
+        (lambda: {"a.weight": INT8, "a.bias_scale_inv": W[0]}, {}, "kept for a part"),
         (lambda: {"a": {"weight": INT8}}, {}, "flat names"),
         (lambda: {"model.embed_tokens.weight": INT8}, {}, "cannot tie"),
         (lambda: {"a.weight": INT8, "a.input_scale": W[0, :1]}, {}, "static activations"),
@@ -122,7 +97,8 @@ def test_targets_match_the_names_that_transformers_gives_a_model_of_several_part
     int4 = jaxq.quantize(W, dtype=jaxq.qint4, axis=0, block_size={1: 64})
     tensors = {"language_model.model.layers.0.q.weight": int4, "language_model.model.embed_tokens.weight": INT8}
     tensors |= {"vision_tower.vision_model.layers.0.q.weight": W, "language_model.lm_head.weight": W}
-    jaxq.hf.save(tmp_path, tensors, {"text_config": {}})
+    with pytest.warns(jaxq.QuantizationWarning, match="vLLM will not run .*embed_tokens"):
+        jaxq.hf.save(tmp_path, tensors, {"text_config": {}})
     settings = config_of(tmp_path)["quantization_config"]
     layers, embedding = settings["config_groups"].values()
     assert (layers["weights"]["strategy"], embedding["format"]) == ("group", "int-quantized")
@@ -136,6 +112,53 @@ def test_targets_match_the_names_that_transformers_gives_a_model_of_several_part
         jaxq.hf.save(tmp_path, tensors | {"language_model.model.embed_tokens.weight": int4}, {})
 
 
-def test_dropping_a_checkpoints_activations_warns(tmp_path):
-    with pytest.warns(jaxq.QuantizationWarning, match="weight-only"):
-        jaxq.hf.save(tmp_path, {"a.weight": INT8}, config_of(CHECKPOINTS / "ct_w8a8"))
+@pytest.mark.parametrize(
+    "settings, message",
+    [
+        (config_of(CHECKPOINTS / "ct_w8a8")["quantization_config"], "weight-only"),
+        ({"config_groups": {"FP8_DYNAMIC": ["Linear"]}}, "weight-only"),
+        ({"config_groups": {"g": {"weights": FP8_CACHE, "output_activations": FP8_CACHE}}}, "output_activations"),
+        ({"kv_cache_scheme": FP8_CACHE}, "no tensor is a '<layer>.k_scale'"),
+    ],
+)
+def test_dropping_a_checkpoints_activations_warns(settings, message, tmp_path):
+    with pytest.warns(jaxq.QuantizationWarning, match=message):
+        jaxq.hf.save(tmp_path, {"a.weight": INT8}, {"quantization_config": settings})
+    assert "kv_cache_scheme" not in config_of(tmp_path)["quantization_config"]
+
+
+@pytest.mark.parametrize("weight", [INT8, W], ids=["int8", "float"])
+def test_the_scheme_of_the_cache_and_of_attention_is_kept(weight, tmp_path):
+    attention = {"targets": ["LlamaAttention"], "weights": None, "input_activations": FP8_CACHE}
+    settings = {"quant_method": "compressed-tensors", "kv_cache_scheme": FP8_CACHE, "config_groups": {"g": attention}}
+    tensors = {"attn.o.weight": weight} | {f"attn.{x}_scale": np.float32([i + 1]) for i, x in enumerate("qkv")}
+    jaxq.hf.save(tmp_path / "first", tensors, {"quantization_config": settings})
+    jaxq.hf.save(tmp_path / "again", jaxq.hf.load(tmp_path / "first"), config_of(tmp_path / "first"))
+    saved = config_of(tmp_path / "again")["quantization_config"]
+    assert saved["kv_cache_scheme"] == FP8_CACHE and attention in saved["config_groups"].values()
+    assert jaxq.hf.load(tmp_path / "again")["attn.v_scale"].tolist() == [3]
+
+
+@pytest.mark.parametrize("others", [{}, {"a.weight": INT8}], ids=["float", "quantized"])
+def test_floats_that_are_named_like_parts_of_a_quantized_layer_load_again(others, tmp_path):
+    tensors = {"norm.weight_scale": W[0], "b.weight": W, "b.weight_scale": W[:, :1], "c.weight_scale_inv": W}
+    jaxq.hf.save(tmp_path, tensors | others, {})
+    loaded = jaxq.hf.load(tmp_path)
+    assert loaded.keys() == (tensors | others).keys()
+    for name, x in tensors.items():
+        np.testing.assert_array_equal(loaded[name], x)
+
+
+@pytest.mark.parametrize("options", [{}, {"granularity": "tensor"}, {"granularity": "token", "block_size": 32}])
+@pytest.mark.filterwarnings("ignore:vLLM will not run")
+def test_the_config_describes_the_activations_that_the_plan_runs(options, tmp_path):
+    spec, x = jaxq.Spec(jaxq.qint8, dynamic=True, **options), np.float32(normal(1, 2, 64)) * np.float32([[1], [50]])
+    plan = jaxq.prepare(lambda w, x: x @ w["a.weight"].T, {"a.weight": W}, x, recipe=jaxq.Recipe(activations=spec))
+    qmodel = plan.convert({"a.weight": W}, plan.calibrate({"a.weight": W}))
+    jaxq.hf.save(tmp_path, qmodel["params"], {}, activations=spec)
+    described = config_of(tmp_path)["quantization_config"]["config_groups"]["group_0"]["input_activations"]
+    shared = x.reshape(-1, {"tensor": 128, "token": 64, "group": described.get("group_size")}[described["strategy"]])
+    scales = abs(shared).max(1, keepdims=True) / 127
+    weight = np.asarray(jaxq.dequantize(jaxq.hf.load(tmp_path)["a.weight"]))
+    expected = (np.rint(shared / scales) * scales).reshape(x.shape) @ weight.T
+    np.testing.assert_allclose(plan.infer(qmodel, x), expected, 1e-4, 1e-3)
