@@ -12,6 +12,7 @@ import onnx_ir as ir
 from jaxq.formats.atomic import replacing
 
 LARGEST_FILE = 2**31 - 2**26  # bytes of tensors. Protocol buffers end at 2 GiB, and the nodes need room too
+_DATA_NAME = re.compile(r".+\.[0-9a-f]{8}\.data")
 
 
 def write(path: Path, model: ir.Model) -> None:
@@ -20,15 +21,35 @@ def write(path: Path, model: ir.Model) -> None:
     tensors = [value.const_value for graph in model.graphs() for value in graph.initializers.values()]
     is_large = sum(tensor.nbytes for tensor in tensors if tensor is not None) > LARGEST_FILE
     data = target.with_name(f"{target.name}.{secrets.token_hex(4)}.data")
-    with replacing(path) as draft:
-        pattern = re.compile(re.escape(target.name) + r"\.[0-9a-f]{8}\.data")
-        earlier = [file for file in target.parent.iterdir() if pattern.fullmatch(file.name)]
-        ir.save(model, draft, "protobuf", external_data=data.name if is_large else None, size_threshold_bytes=1024)
-        onnx.checker.check_model(draft, full_check=True)
-        if is_large:
-            with replacing(data) as data_draft:
-                os.replace(draft.with_name(data.name), data_draft)
-            if target.exists():
-                shutil.copymode(target, data)
-    for file in earlier:
+    try:
+        with replacing(path) as draft:
+            outdated = _data_of_its_own(target)
+            ir.save(model, draft, "protobuf", external_data=data.name if is_large else None, size_threshold_bytes=1024)
+            onnx.checker.check_model(draft, full_check=True)
+            if is_large:
+                with replacing(data) as data_draft:
+                    os.replace(draft.with_name(data.name), data_draft)
+                if target.exists():
+                    shutil.copymode(target, data)
+    except BaseException:
+        if data.exists() and not _named_by(target, {data}):
+            data.unlink()
+        raise
+    for file in outdated:
         file.unlink(missing_ok=True)
+
+
+def _data_of_its_own(target: Path) -> set[Path]:
+    """The data files of earlier saves that the model at `target` names, and that no copy of it in its folder does."""
+    files = list(target.parent.iterdir())
+    found = _named_by(target, {file for file in files if _DATA_NAME.fullmatch(file.name)})
+    for file in files:
+        if ".onnx" in file.suffixes and not _DATA_NAME.fullmatch(file.name) and file.resolve() != target:
+            found -= _named_by(file, found)
+    return found
+
+
+def _named_by(model: Path, data: set[Path]) -> set[Path]:
+    """Each name has a random part, so a search of the bytes tells, also in a file that is no valid model."""
+    content = model.read_bytes() if data and model.is_file() and os.access(model, os.R_OK) else b""
+    return {file for file in data if os.fsencode(file.name) in content}
