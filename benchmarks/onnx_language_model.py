@@ -20,16 +20,12 @@ from benchmarks.language_model import logits, perplexity
 from examples import chat, distilgpt2
 
 TOKENS = 4096
-SETTINGS = {"default settings": {}, "float32 products": {"session.qdq_matmulnbits_accuracy_level": "1"}}
 
 
-def in_onnx_runtime(path: Path, settings: dict[str, str], windows: np.ndarray) -> tuple[float, int]:
+def in_onnx_runtime(path: Path, windows: np.ndarray) -> tuple[float, int]:
     """The perplexity, and how many products read their weights as codes."""
     options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
-    options.optimized_model_filepath = str(path.with_name("optimized.onnx"))
-    for key, setting in settings.items():
-        options.add_session_config_entry(key, setting)
+    options.optimized_model_filepath, options.log_severity_level = str(path.with_name("optimized.onnx")), 3
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     ops = collections.Counter(node.op_type for node in onnx.load(options.optimized_model_filepath).graph.node)
     return perplexity(lambda tokens: session.run(None, {"tokens": tokens})[0], windows), ops["MatMulNBits"]
@@ -47,12 +43,12 @@ def main() -> None:
     print(f"plan.infer: perplexity {ours:.4f}")
 
     with tempfile.TemporaryDirectory() as folder:
-        path, start = Path(folder, "smollm2.onnx"), time.perf_counter()
-        jaxq.onnx.save(path, plan, qmodel, windows[0])
-        print(f"Saved {path.stat().st_size:,} bytes in {time.perf_counter() - start:.0f} s")
-        for name, settings in SETTINGS.items():
-            theirs, fused = in_onnx_runtime(path, settings, windows)
-            print(f"ONNX Runtime, {name}: perplexity {theirs:.4f} ({theirs / ours - 1:+.3%}), {fused} MatMulNBits")
+        for standard_ops in False, True:
+            path, start = Path(folder, "smollm2.onnx"), time.perf_counter()
+            jaxq.onnx.save(path, plan, qmodel, windows[0], standard_ops=standard_ops)
+            print(f"With {standard_ops=}: saved {path.stat().st_size:,} bytes in {time.perf_counter() - start:.0f} s")
+            theirs, fused = in_onnx_runtime(path, windows)
+            print(f"  ONNX Runtime: perplexity {theirs:.4f} ({theirs / ours - 1:+.3%}), {fused} MatMulNBits")
 
 
 if __name__ == "__main__":

@@ -22,6 +22,7 @@ from jaxq.model.evaluate import Tap, evaluate
 from jaxq.model.trees import partition
 
 RECIPES = {"jaxq": jaxq.Recipe(full_integer=True), 'jaxq, `"tight"` weights': resnet18.RECIPE}
+SIGNED = "jaxq, `signed_weights=True`"
 PEER = "`quantize_static`"
 CROPS = 16  # of each photo, to calibrate on. Twice as many of other photos are scored
 
@@ -81,7 +82,6 @@ def load(path: Path) -> tuple[Any, collections.Counter[str]]:
     """A session, and the ops that it runs."""
     options, optimized = onnxruntime.SessionOptions(), path.with_suffix(".optimized")
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    options.add_session_config_entry("session.x64quantprecision", str(int(not has_vnni())))
     options.optimized_model_filepath, options.log_severity_level = str(optimized), 3
     session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
     return session, collections.Counter(node.op_type for node in onnx.load(optimized).graph.node)
@@ -118,7 +118,7 @@ def layer_by_layer(path: Path, plan: jaxq.Plan, qmodel: Any, images: np.ndarray)
 def main(folder: Path) -> None:
     checkpoint, (seen, unseen) = resnet18.load_checkpoint(), resnet18.load_photos()
     batches, test = np.split(resnet18.crops(seen, CROPS), 8), resnet18.crops(unseen, 2 * CROPS)
-    paths = {name: folder / f"{i}.onnx" for i, name in enumerate([*RECIPES, PEER, "float32"])}
+    paths = {name: folder / f"{i}.onnx" for i, name in enumerate([*RECIPES, SIGNED, PEER, "float32"])}
     save_float_model(checkpoint, paths["float32"])
     quantize_static(paths["float32"], paths[PEER], [batch.transpose(0, 3, 1, 2) for batch in batches])
     variables, converted = resnet18.as_variables(checkpoint), {}
@@ -126,9 +126,11 @@ def main(folder: Path) -> None:
         plan = jaxq.prepare(resnet18.classify, variables, test[:1], recipe=recipe)
         converted[name] = plan, plan.convert(variables, plan.calibrate(variables, batches))
         jaxq.onnx.save(paths[name], *converted[name], test[:1])
+    jaxq.onnx.save(paths[SIGNED], *converted["jaxq"], test[:1], signed_weights=True)
 
     sessions, ops = (dict(zip(paths, found)) for found in zip(*map(load, paths.values())))
-    images = {name: test if name in RECIPES else np.ascontiguousarray(test.transpose(0, 3, 1, 2)) for name in paths}
+    channels_first = np.ascontiguousarray(test.transpose(0, 3, 1, 2))
+    images = {name: test if name in (*RECIPES, SIGNED) else channels_first for name in paths}
     logits = {name: sessions[name].run(None, {"images": images[name]})[0] for name in paths}
     one_image = {name: functools.partial(sessions[name].run, None, {"images": images[name][:1]}) for name in paths}
     times, sizes, exact = (
@@ -138,6 +140,8 @@ def main(folder: Path) -> None:
     )
 
     print(f"{platform.machine()}, VNNI: {has_vnni()}, JAX {jax.__version__}, ONNX Runtime {onnxruntime.__version__}\n")
+    if not has_vnni():
+        print(f"On x86 without VNNI, sums saturate in the models with signed weights: {SIGNED} and {PEER}.\n")
     print_header("", *paths)
     print_row("Integer convolutions, of 20", *(str(found["QLinearConv"]) for found in ops.values()))
     print_row("Integer adds, of 8", *(str(found["QLinearAdd"]) for found in ops.values()))

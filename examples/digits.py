@@ -80,9 +80,7 @@ def main(path=Path("digits.onnx")):
     qmodel = plan.convert(*trained)
     jaxq.onnx.save(path, plan, qmodel, images[:BATCH])
 
-    options = onnxruntime.SessionOptions()
-    options.add_session_config_entry("session.x64quantprecision", "1")  # or sums saturate on a CPU without VNNI
-    (shipped,) = onnxruntime.InferenceSession(path, options).run(None, {"pixels": test_images})
+    (shipped,) = onnxruntime.InferenceSession(path).run(None, {"pixels": test_images})
 
     print(f"\n{f'{len(test_labels)} held-out digits':36}{'accuracy':>9}")
     for title, logits in {

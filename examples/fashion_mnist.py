@@ -121,9 +121,7 @@ def accuracy(forward, data):
 
 
 def in_onnx_runtime(path):
-    options = onnxruntime.SessionOptions()
-    options.add_session_config_entry("session.x64quantprecision", "1")  # or sums saturate on a CPU without VNNI
-    session = onnxruntime.InferenceSession(path, options)
+    session = onnxruntime.InferenceSession(path)
     return lambda images: session.run(None, {"images": images})[0]
 
 

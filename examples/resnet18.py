@@ -118,9 +118,7 @@ def main():
     qmodel = plan.convert(variables, plan.calibrate(variables, np.split(calibration, 8)))
     jaxq.onnx.save(path, plan, qmodel, test[:1])
 
-    options = onnxruntime.SessionOptions()
-    options.add_session_config_entry("session.x64quantprecision", "1")  # or sums saturate on a CPU without VNNI
-    (logits,) = onnxruntime.InferenceSession(path, options).run(None, {"images": test})
+    (logits,) = onnxruntime.InferenceSession(path).run(None, {"images": test})
     print(f"{path}: {path.stat().st_size:,} bytes. On {len(test)} crops in ONNX Runtime, it picks the class of")
     print(f"  plan.infer on {agreement(plan.infer(qmodel, test), logits):.0%},")
     print(f"  the float model on {agreement(jax.jit(classify)(variables, test), logits):.0%}.")

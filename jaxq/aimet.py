@@ -14,7 +14,7 @@ __all__ = ["Encoding", "export", "load", "save"]
 def export(folder: FilePath, plan: Plan, qmodel: Any, /, *args: Any, **kwargs: Any) -> None:
     """Write the pair that Qualcomm's converter takes: a float `model.onnx`, and `model.encodings` for its tensors.
 
-    The arguments are those of `jaxq.onnx.save`, and the shapes are fixed to the example's. The weights in the ONNX
+    The example is given as to `jaxq.onnx.save`, and the shapes are fixed to the example's. The weights in the ONNX
     file lie on their grids. This needs `pip install "jaxq[onnx]"`. The pair has not been run on a Qualcomm chip.
     """
     from jaxq.export import encodings

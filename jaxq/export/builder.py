@@ -95,12 +95,16 @@ class Builder:
     def node(
         self, op: str, inputs: Sequence[Any], types: Sequence[tuple[Any, Any]], shared: bool = True, **attributes: Any
     ) -> Sequence[ir.Value]:
-        """The results, with ONNX's own `types` and shapes. If `shared`, those of an earlier equal node will do."""
+        """The results, with ONNX's own `types` and shapes. If `shared`, those of an earlier equal node will do.
+
+        An op that is not standard starts with its domain and a dot.
+        """
         key = (op, *map(id, inputs), repr(attributes)) if shared else object()
         if key not in self._written:
+            domain, _, op = op.rpartition(".")
             name = self.unique(f"{self.scope}/{op}" if self.scope else op)
             outputs = [ir.val(self.unique(f"{name}:{i}") if i else name, *pair) for i, pair in enumerate(types)]
-            self.graph.append(ir.node(op, inputs, attributes, outputs=outputs, name=name))
+            self.graph.append(ir.node(op, inputs, attributes, domain=domain, outputs=outputs, name=name))
             self._written[key] = outputs
         return self._written[key]
 
@@ -116,6 +120,29 @@ class Builder:
             yield self.graph
         finally:
             self.graph, self._written = outer
+
+    @contextlib.contextmanager
+    def beside(self, node: ir.Node) -> Iterator[None]:
+        """Write into the finished graph that holds `node`, under its name. `model` puts the nodes in order."""
+        assert isinstance(node.graph, ir.Graph)
+        outer = self.graph, self._written, self.scope
+        self.graph, self._written, self.scope = node.graph, collections.ChainMap(), str(node.name).rpartition("/")[0]
+        try:
+            yield
+        finally:
+            self.graph, self._written, self.scope = outer
+
+    def nodes(self, *ops: str) -> list[ir.Node]:
+        """The nodes of these types, those in loops and branches too."""
+        return [node for node in self._main.all_nodes() if node.op_type in ops]
+
+    def remove_unused(self) -> None:
+        self._main.sort()
+        RemoveUnusedNodesPass()(ir.Model(self._main, ir_version=onnx.IR_VERSION))
+        for graph in self._main.subgraphs():  # the pass leaves these
+            for name in [name for name, value in graph.initializers.items() if not value.uses()]:
+                del graph.initializers[name]
+        self._initializers = {key: value for key, value in self._initializers.items() if value.is_initializer()}
 
     def integers(self, lengths: Sequence[Any]) -> ir.Value:
         """An int64 vector, computed from the inputs' shapes if any of `lengths` is symbolic."""
@@ -154,10 +181,7 @@ class Builder:
             if node.op_type in _AXES_BECOME_AN_INPUT:
                 node.resize_inputs(2)
                 node.replace_input_with(1, self.integers(node.attributes.pop("axes").as_ints()))
-        self._main.opset_imports[""] = self.opset
+        self.remove_unused()
+        self._main.opset_imports.update({node.domain: 1 for node in self._main.all_nodes()} | {"": self.opset})
         version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", self.opset)])
-        model = RemoveUnusedNodesPass()(ir.Model(self._main, ir_version=version, producer_name="jaxq")).model
-        for graph in self._main.subgraphs():  # the pass leaves these
-            for name in [name for name, value in graph.initializers.items() if not value.uses()]:
-                del graph.initializers[name]
-        return model
+        return ir.Model(self._main, ir_version=version, producer_name="jaxq")

@@ -1,7 +1,8 @@
 """Elementwise primitives, with XLA's results where ONNX's op would give others."""
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -17,7 +18,7 @@ _SAME_NAME = (
     "abs acos acosh add asin asinh atan atanh ceil cos cosh erf exp floor log max min mul neg pow sign sin sinh"
 )
 _ARITHMETIC = {name: name.capitalize() for name in [*_SAME_NAME.split(), "sqrt", "sub", "tan", "tanh"]}
-_ARITHMETIC |= {"add_any": "Add", "logistic": "Sigmoid"}
+_ARITHMETIC |= {"add_any": "Add"}
 _COMPARISONS = {"eq": "Equal", "ge": "GreaterOrEqual", "gt": "Greater", "le": "LessOrEqual", "lt": "Less"}
 
 
@@ -29,8 +30,20 @@ def _could_become_gemm(x: Tensor) -> bool:
     return any(node.op_type == "DequantizeLinear" for node in product.predecessors())
 
 
+def _unchanged_operand(op: str, xs: Sequence[Tensor]) -> Tensor | None:
+    """The operand of a sum with zero or a product with one.
+
+    ONNX Runtime removes such an op, and may then fuse its neighbours. Left out here, it cannot hide them from us.
+    """
+    neutral = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}.get(op)
+    pairs = [] if neutral is None else [xs, xs[::-1]] if op in ("Add", "Mul") else [xs]
+    return next((x for x, y in pairs if y.is_constant and y.data.size == 1 and y.data.item() == neutral), None)
+
+
 def _arithmetic(b: Writer, node: Node, *xs: Tensor) -> Tensor:
     dtype, op = node.outputs[0].dtype, _ARITHMETIC[node.name]
+    if (x := _unchanged_operand(op, xs)) is not None and (x.dtype, x.shape) == (dtype, node.outputs[0].shape):
+        return x
     op = "Sum" if op == "Add" and any(map(_could_become_gemm, xs)) else op
     return cast(b, elementwise(b, op, *(widened(b, cast(b, x, dtype)) for x in xs)), dtype)
 
@@ -58,6 +71,8 @@ def _select(b: Writer, node: Node, which: Tensor, *cases: Tensor) -> Tensor:
 
 
 def _divide(b: Writer, node: Node, x: Tensor, y: Tensor) -> Tensor:
+    if _unchanged_operand("Div", (x, y)) is not None and x.shape == node.outputs[0].shape:
+        return x
     if x.dtype.kind == "f" or (y.is_constant and (y.data > 0).all()):  # both round integers towards zero
         return cast(b, elementwise(b, "Div", widened(b, x), widened(b, y)), x.dtype)
     # XLA defines what would trap on a CPU: dividing by zero, and the lowest integer by minus one.
@@ -110,6 +125,30 @@ def _log1p(x: Array) -> Array:
     return jnp.where(rounded == 1, x, jnp.log(rounded) * jnp.where(x < 1, x / (rounded - 1), 1))
 
 
+def _logistic(b: Writer, node: Node, x: Tensor) -> Tensor:
+    """ONNX Runtime's Sigmoid is right to about 1e-7, which leaves a smaller result no correct digit."""
+    return elementwise(b, "Sigmoid", x) if b.quantizers.keeps_layers else b.call(lambda x: 1 / (1 + jnp.exp(-x)), x)
+
+
+@functools.cache
+def _erfc_coefficients() -> list[Any]:
+    """Of `erfc(x) * exp(x * x) / t` as a polynomial in `t = 2 / (2 + x)`, up to the `x` where float32 underflows."""
+
+    def exact(t: float) -> float:
+        return math.erfc(x := 2 / t - 2) * math.exp(x * x) / t
+
+    series = np.polynomial.Chebyshev.interpolate(np.vectorize(exact), 9, (2 / 13, 1))
+    return series.convert(kind=np.polynomial.Polynomial).coef.tolist()
+
+
+def _erfc(x: Array) -> Array:
+    """`1 - erf(x)` would lose every digit of a small result."""
+    t = 2 / (2 + abs(x))
+    highest, *others = reversed(_erfc_coefficients())
+    tail = functools.reduce(lambda total, term: total * t + term, others, highest) * t * jnp.exp(-x * x)
+    return jnp.where(x < 0.5, 1 - lax.erf(x), tail)
+
+
 def _atan2(y: Array, x: Array) -> Array:
     angle = jnp.arctan(jnp.where(y == 0, 0, y / x))
     return jnp.where(_is_negative(x), angle + jnp.where(_is_negative(y), -np.pi, np.pi), angle)
@@ -123,7 +162,7 @@ _FORMULAS: dict[str, Callable[..., Array]] = {
     "atan2": _atan2,
     "cbrt": lambda x: jnp.sign(x) * abs(x) ** (1 / 3),
     "clamp": lambda low, x, high: jnp.minimum(jnp.maximum(x, low), high),
-    "erfc": lambda x: 1 - lax.erf(x),
+    "erfc": _erfc,
     "exp2": lambda x: 2.0**x,
     "expm1": lambda x: jnp.tanh(x / 2) * (jnp.exp(x) + 1),  # which keeps its digits near zero
     "is_finite": lambda x: abs(x) < np.inf,
@@ -147,6 +186,7 @@ OPS: dict[str, Callable[..., Any]] = {
     "convert_element_type": _convert,
     "div": _divide,
     "integer_pow": _integer_pow,
+    "logistic": _logistic,
     "rem": _remainder,
     "round": _round,
     "rsqrt": lambda b, node, x: elementwise(b, "Reciprocal", elementwise(b, "Sqrt", x)),

@@ -32,6 +32,7 @@ _FUSED = ("Conv", "Relu"), ("Conv", "Clip"), ("ConvTranspose", "Relu"), ("Add", 
 
 class Recorder(QDQ):
     saturates = False
+    keeps_layers = True
 
     def __init__(self) -> None:
         self.activations: dict[ir.Value, QParams] = {}
@@ -60,6 +61,12 @@ class Recorder(QDQ):
 
     def dequantize(self, b: Writer, q: Any, fusable: bool = True) -> Tensor:
         return q.codes
+
+    def leave_codes(self, b: Writer, q: Any) -> Tensor:
+        return q.codes
+
+    def finish(self, b: Writer) -> None:
+        """A float graph needs nothing, and the runtime that it is for is not ONNX Runtime."""
 
     def weight(self, b: Writer, q: QTensor, name: str, beside_codes: bool) -> ir.Value:
         """Its values lie on its grid, so that rounding them again gives the same codes."""

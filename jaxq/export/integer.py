@@ -109,7 +109,11 @@ def _integer(b: Writer, node: Node, *inputs: Any) -> Any:
     stored, inputs = (inputs[-1], inputs[:-1]) if op.grid else (None, inputs)
     if op.kind in ("concatenate", "join"):
         inputs = tuple(x for x in inputs if 0 not in x.q.codes.shape)
-    y = _KINDS[op.kind](b, op, *(dequantize(b, x) if isinstance(x, Coded) else x for x in inputs))
+    operands = [dequantize(b, x) if isinstance(x, Coded) else x for x in inputs]
+    if op.kind == "elementwise":
+        y = layers.on_a_grid(b, op.options["function"], operands[0], float(stored.scale) if stored is not None else 0)
+    else:
+        y = _KINDS[op.kind](b, op, *operands)
     return (
         quantize(b, y, inputs[0].grid, op.kind in ("avg_pool", "resize")) if op.keeps_grid else finish(b, op, y, stored)
     )
@@ -182,7 +186,6 @@ _KINDS: dict[str, Callable[..., Tensor]] = {
     "affine": _affine,
     "clamp": lambda b, op, x: _clamp(b, x, *op.clamp),
     "leaky_relu": lambda b, op, x: elementwise(b, "LeakyRelu", x, alpha=op.options["slope"]),
-    "elementwise": lambda b, op, x: layers.activation(b, op.options["function"], x),
     "softmax": _softmax,
     "mean": lambda b, op, x: reductions.mean(b, x, op.options["axis"]),
     "resize": _resize,

@@ -1,7 +1,9 @@
 """From a plan to an ONNX model: its batch axis, its inputs and its outputs."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+import os
+import traceback
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -10,6 +12,7 @@ import onnx_ir as ir
 from jaxq.core.grad_carrier import carriers_are_leaves
 from jaxq.core.qtensor import QTensor, without_order
 from jaxq.core.sizes import is_symbolic
+from jaxq.core.warn import warn
 from jaxq.export.qdq import QDQ
 from jaxq.export.tensor import computed_as, constant, has_onnx_type, value, wrap
 from jaxq.export.translate import Translator
@@ -27,7 +30,7 @@ def to_onnx(
     qmodel: Any,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
-    make_quantizers: Callable[[], QDQ] = QDQ,
+    make_quantizers: Callable[[], QDQ],
     dynamic_batch: bool = True,
 ) -> tuple[ir.Model, QDQ]:
     """The model, and the object that wrote its grids. Each try at a batch axis gets a new one."""
@@ -42,25 +45,34 @@ def to_onnx(
                     f"Cannot export the experts of {mistakes.listed(experts)}: standard ONNX has no grouped matrix "
                     "product. Ship the model with jax.export, or multiply by every expert and mask the results."
                 )
-            programs = list(_with_a_batch(plan, qmodel, call, example)) if dynamic_batch else []
+            batched, obstacle = _with_a_batch(plan, qmodel, call, example) if dynamic_batch else (None, "")
     names = mistakes.argument_names(plan._model.fn, call)
-    for program in programs:
-        with contextlib.suppress(NotImplementedError):  # perhaps only for a symbolic length
-            return _translated(program, qmodel, names, make_quantizers())
-    return _translated(example, qmodel, names, make_quantizers())
+    if batched is not None:
+        try:
+            return _translated(batched, qmodel, names, make_quantizers())
+        except NotImplementedError as error:  # if the batch is not the cause, the example raises it again
+            obstacle = str(error)
+    translated = _translated(example, qmodel, names, make_quantizers())
+    if obstacle:
+        warn(
+            "The ONNX model takes only the example's shapes, because fn cannot be exported with a symbolic batch. "
+            f"{obstacle}\nIf it should take any batch, change that part of fn, as by writing x.shape[0] for len(x)."
+        )
+    return translated
 
 
-def _with_a_batch(plan: Plan, qmodel: Any, call: Partitioned, example: Program) -> Iterator[Program]:
-    """The model with a symbolic batch, if it traces so and stays the same model.
+def _with_a_batch(plan: Plan, qmodel: Any, call: Partitioned, example: Program) -> tuple[Program | None, str]:
+    """The model with a symbolic batch if it traces so and stays the same model, or else what stands in the way.
 
     The batch is the first axis of the first argument. Others of that length may have it, or be so long by chance.
     """
     avals = [argument.aval for argument in example.arguments(call)]
     arrays = [i for i, aval in enumerate(avals) if aval.shape]
     if not arrays or any(is_symbolic(*aval.shape) for aval in avals):
-        return
+        return None, ""
     (batch,) = jax.export.symbolic_shape("batch")
     alike = [i for i in arrays if avals[i].shape[0] == avals[arrays[0]].shape[0]]
+    obstacles = []
     for count in range(len(alike), 0, -1):
         symbolic = [
             jax.ShapeDtypeStruct((batch, *aval.shape[1:]), aval.dtype) if i in alike[:count] else array
@@ -68,11 +80,21 @@ def _with_a_batch(plan: Plan, qmodel: Any, call: Partitioned, example: Program) 
         ]
         try:
             program = inference.program_of_converted(plan._model, Partitioned(symbolic, call.structure), qmodel)
-        except Exception:  # whatever the model raises when it needs a number
+        except Exception as error:  # the model's own code may raise anything, and the warning passes it on
+            obstacles.append(_described(error))
             continue
         if _is_same_model(program, example):
-            yield program
-            return
+            return program, ""
+        obstacles.append("It then quantizes other sites, or returns other shapes.")
+    return None, obstacles[0]
+
+
+def _described(error: Exception) -> str:
+    """An error's first line, and the last line outside JAX and jaxq that it passed through."""
+    libraries = tuple(f"{folder}{os.sep}" for folder in (Path(jax.__file__).parent, Path(__file__).parents[1]))
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(libraries)]
+    place = f", at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
+    return f"It then raises {type(error).__name__}{place}: " + str(error).partition("\n")[0]
 
 
 def _is_same_model(program: Program, example: Program) -> bool:
@@ -117,4 +139,5 @@ def _translated(program: Program, qmodel: Any, names: list[str], quantizers: QDQ
     outputs = [b.unique(name) for name in _output_names(program)]
     for name, result in zip(outputs, [value(b, x) for x in b.run(graph.nodes, given, graph.outputs)], strict=True):
         b.output(result, name)
+    quantizers.finish(b)
     return b.model(), quantizers

@@ -41,6 +41,15 @@ def input_order(product: Node, side: int, x: Tensor) -> Shape:
     return (*numbers[1][side], *_free(x, numbers, side), *numbers[0][side])
 
 
+def beside_result(b: Writer, product: Node, side: int, x: Tensor) -> Tensor:
+    """`x` has the axes of a dot's operand on this `side`, with 1 for the contracted ones. It gets the result's axes."""
+    contracted, batch = (axes[side] for axes in product.params["dimension_numbers"])
+    free = [axis for axis in range(x.ndim) if axis not in (*contracted, *batch)]
+    rows, ones = permuted(x.shape, free), (1,) * (len(product.outputs[0].shape) - len(batch) - len(free))
+    lengths = permuted(x.shape, batch) + (ones + rows if side else rows + ones)
+    return reshape(b, transpose(x, (*batch, *free, *contracted)), lengths)
+
+
 def dot(b: Writer, lhs: Tensor, rhs: Tensor, numbers: Any, bias: Tensor | None = None) -> Tensor:
     """`lax.dot_general` as a MatMul or, with a bias, a Gemm. A weight goes second, where runtimes look for it."""
     first = int(isinstance(rhs.data, ir.Value) and not isinstance(lhs.data, ir.Value))

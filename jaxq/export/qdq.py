@@ -1,4 +1,4 @@
-"""Grids as QuantizeLinear and DequantizeLinear. No other file writes those ops."""
+"""Grids as QuantizeLinear and DequantizeLinear."""
 
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from jaxq.core.grid import Grid
 from jaxq.core.qtensor import QTensor, codes_of, grid_of
 from jaxq.core.qtype import QType, as_qtype, nf4
 from jaxq.core.sizes import is_symbolic
+from jaxq.export import nbits, rewrites
 from jaxq.export.builder import Unsupported, ir_type
 from jaxq.export.indexing import take
 from jaxq.export.tensor import (
@@ -42,6 +43,9 @@ class Quantized(NamedTuple):
     scale: ir.Value | None
     zero_point: ir.Value | None
     attributes: dict[str, int]
+    leaves: tuple[Tensor, Tensor] | None = (
+        None  # the scales and zero points, in the codes' rank, if there are no blocks
+    )
 
 
 class _Form(NamedTuple):
@@ -99,6 +103,11 @@ class QDQ:
     """Writes every grid into the graph. An object with these methods could record them elsewhere."""
 
     saturates = True  # so that a clamp at the ends of a grid need not be written
+    keeps_layers = False  # whether an activation is ONNX's own op even where ONNX Runtime's loses small results
+
+    def __init__(self, signed_weights: bool = False, standard_ops: bool = False) -> None:
+        self._signed_weights, self._standard_ops = signed_weights, standard_ops
+        self._read_by_float_ops: list[ir.Value] = []
 
     def quantize(self, b: Writer, x: Tensor, grid: Grid, name: str, breaks_ties: bool = False) -> Any:
         """An activation on a fixed grid. The result is for `dequantize`, and its axes stay in the order of `x`."""
@@ -127,7 +136,8 @@ class QDQ:
         if ends != (np.iinfo(storage).min, np.iinfo(storage).max):
             wide = codes if storage == np.uint8 else widened(b, codes)
             codes = cast(b, elementwise(b, "Clip", wide, *(scalar(end, wide.dtype) for end in ends)), storage)
-        return Quantized(codes, leaves[0], leaves[1], attributes)
+        has_blocks = any(size > 1 and n != 1 for size, n in zip(block_sizes(blocks, x.ndim), scale.shape))
+        return Quantized(codes, leaves[0], leaves[1], attributes, None if has_blocks else (scale, shifted))
 
     def dequantize(self, b: Writer, q: Any, fusable: bool = True) -> Tensor:
         """Each reader gets a node of its own, which a runtime then fuses with it if it is `fusable`."""
@@ -137,14 +147,52 @@ class QDQ:
         real = emit(b, "DequantizeLinear", inputs, FLOAT, q.codes.shape, order, shared=False, **q.attributes)
         return real if fusable and not q.attributes else _unfused(b, real)
 
+    def without_scales(self, b: Writer, q: Any, summed: Shape) -> tuple[Any, Tensor] | None:
+        """Codes with several scales, as codes with a scale of one and those scales, if sums over `summed` allow it.
+
+        A product can then run on an integer kernel, which takes one scale for an activation, and be scaled afterwards.
+        """
+        if not q.attributes or q.leaves is None or q.codes.dtype != np.uint8:
+            return None
+        scale, zero_point = q.leaves
+        if any(scale.shape[axis] != 1 for axis in summed) or not zero_point.is_constant or np.ptp(zero_point.data):
+            return None
+        return Quantized(q.codes, b.constant(np.float32(1)), b.constant(zero_point.data.flat[0]), {}), scale
+
+    def leave_codes(self, b: Writer, q: Any) -> Tensor:
+        """`dequantize` for ops that the plan runs in float, which a runtime must not turn into integer ones."""
+        real = self.dequantize(b, q)
+        self._read_by_float_ops.append(real.data)
+        return real
+
+    def finish(self, b: Writer) -> None:
+        """Prepare the whole graph for the rewrites that ONNX Runtime makes by default."""
+        rewrites.keep_in_float(b, self._read_by_float_ops)
+        rewrites.keep_roundings(b)
+        rewrites.move_codes_for_products(b)
+        (nbits.leave_to_the_runtime if self._standard_ops else nbits.write)(b)
+
+    def _codes_and_grid(self, q: QTensor) -> tuple[np.ndarray, Grid]:
+        """Signed bytes become unsigned ones of the same real values.
+
+        On x86 without VNNI, ONNX Runtime adds pairs of products with signed weights in 16 bits, where they saturate.
+        Weights of 7 bits or fewer cannot reach that limit.
+        """
+        codes, grid = np.asarray(codes_of(q)), grid_of(q)
+        if self._signed_weights or not (q.dtype.is_integer and q.dtype.signed and q.dtype.bits == 8):
+            return codes, grid
+        zero_point = np.asarray(grid.zero_point, np.int32) + 128
+        return codes.view(np.uint8) ^ 128, grid._replace(zero_point=zero_point, dtype=QType(8, signed=False))  # type: ignore[arg-type]
+
     def weight(self, b: Writer, q: QTensor, name: str, beside_codes: bool) -> ir.Value:
         """The real values of a stored tensor, which already has its reader's layout."""
-        return _dequantized(b, np.asarray(codes_of(q)), grid_of(q), name, beside_codes)
+        return _dequantized(b, *self._codes_and_grid(q), name, beside_codes)
 
     def rows(self, b: Writer, table: Tensor, ids: Tensor) -> Tensor:
         """The real values of some rows of a stored tensor. No other row is dequantized."""
         q, name = array_of(table), table.name
-        grid, codes = _with_one_block_axis(grid_of(q).spread(q.shape, (0,)), q.shape), np.asarray(codes_of(q))
+        codes, grid = self._codes_and_grid(q)
+        grid = _with_one_block_axis(grid.spread(q.shape, (0,)), q.shape)
         if not q.dtype.is_integer or grid.byte_multipliers:  # Gather takes no such type
             return take(b, wrap(self.weight(b, q, name, False), FLOAT, q.shape), ids, 0)
         # A tied embedding's product reads it transposed. The file holds that alone, and a runtime transposes it
@@ -160,10 +208,10 @@ class QDQ:
             stored = Tensor(data, leaf.dtype, leaf.shape, leaf.shape, order)
             return take(b, stored, ids, 0) if len(leaf) == len(codes) else stored
 
-        rows, scale = pick(codes, name, q.dtype, shared=True), pick(grid.wide_scale, f"{name}/scale")
+        rows, scale = pick(codes, name, grid.dtype, shared=True), pick(grid.wide_scale, f"{name}/scale")
         if grid.multiplier is not None:
             scale = b.call(jnp.multiply, pick(grid.multiplier, f"{name}/multiplier", shared=True), scale)
-        zero_point = pick(grid.zero_point.astype(codes.dtype), f"{name}/zero_point", q.dtype)
+        zero_point = pick(grid.zero_point.astype(codes.dtype), f"{name}/zero_point", grid.dtype)
         return self.dequantize(b, Quantized(rows, *_laid_out(b, rows, scale, zero_point, grid.blocks)), fusable=False)
 
 
@@ -230,7 +278,7 @@ def _dequantized(b: Writer, codes: np.ndarray, grid: Grid, name: str, beside_cod
         dtype = as_qtype(multiplier.dtype if grid.is_expansion else grid.multiplier_type)
         scale = _dequantized(b, multiplier, Grid(grid.scale, zero, dtype), f"{name}/multiplier", False)
     inputs = [_stored(b, codes, grid.dtype, name, as_bytes), scale]
-    # Under `session.x64quantprecision`, ONNX Runtime needs a zero point of its own for each tensor of bytes.
+    # ONNX Runtime's integer kernels need a zero point for each tensor of bytes.
     if grid.dtype.is_integer and (np.asarray(grid.zero_point).any() or 4 < grid.dtype.bits <= 8 or as_bytes):
         inputs.append(_stored(b, laid_out(grid.zero_point), grid.dtype, f"{name}/zero_point", as_bytes, shared=False))
     return b.op("DequantizeLinear", inputs, FLOAT, codes.shape, shared=False, **form.attributes)

@@ -15,7 +15,7 @@ from jaxq.core.scales import clamp_scale
 from jaxq.core.sizes import is_symbolic
 from jaxq.export import indexing, integer, products, shapes
 from jaxq.export.builder import Unsupported
-from jaxq.export.tensor import FLOAT, Tensor, Writer, arranged, array_of, cast, constant, reshape
+from jaxq.export.tensor import FLOAT, Tensor, Writer, arranged, array_of, cast, constant, elementwise, reshape
 from jaxq.model import lowering
 from jaxq.model.graph import Node
 from jaxq.model.integer_ops import bias_key
@@ -81,7 +81,10 @@ def _quantized_product(b: Writer, node: Node, lhs: Any, rhs: Any, *more: Any) ->
         y = integer.product_of_activations(b, node, lhs, rhs)
     else:
         weight, x = (rhs, lhs) if site.side else (lhs, rhs)
-        fusable = _is_per_output(site, weight)
+        bias = constant(more[0], bias_key(b.scope)) if op and op.fold and op.fold.layout.shifts else None
+        # ONNX Runtime would round a float bias to fit its integer kernel.
+        fusable = _is_per_output(site, weight) and not (bias and bias.is_constant)
+        token_scales = None
         if isinstance(x, integer.Coded):
             weight = weight.replace(beside_codes=fusable and x.grid.dtype.bits <= 8)
             x = integer.dequantize(b, x, products.input_order(node, 1 - site.side, x.q.codes), fusable)
@@ -89,17 +92,21 @@ def _quantized_product(b: Writer, node: Node, lhs: Any, rhs: Any, *more: Any) ->
             weight = weight.replace(
                 beside_codes=fusable and site.activations.dtype.is_integer and site.activations.dtype.bits <= 8
             )
+            if weight.beside_codes and bias is None and node.name == "dot_general":
+                summed = node.params["dimension_numbers"][0][1 - site.side]
+                x, token_scales = b.quantizers.without_scales(b, x, summed) or (x, None)
             x = b.quantizers.dequantize(b, x, fusable)
-        bias = constant(more[0], bias_key(b.scope)) if op and op.fold and op.fold.layout.shifts else None
         lhs, rhs = site.operands(weight, x)
         y = products.product(b, node, lhs, rhs, bias)
+        if token_scales is not None:
+            y = elementwise(b, "Mul", y, products.beside_result(b, node, 1 - site.side, token_scales))
     return [integer.finish(b, op, y, more[-1] if op.grid else None) if op else y]
 
 
 def _dequantize(b: Writer, node: Node, x: Any) -> Tensor:
     """A weight's tensor already stands for its real values."""
     if isinstance(x, integer.Coded):
-        return integer.dequantize(b, x)
+        return b.quantizers.leave_codes(b, x.q)
     return cast(b, reshape(b, x, node.outputs[0].shape), node.outputs[0].dtype)
 
 

@@ -30,6 +30,8 @@ from jaxq.model.passes.import_jaxpr import import_jaxpr
 # By the primitive's name. Each is `(writer, node, *inputs)`, and gives a tensor or a list of them.
 PRIMITIVES = elementwise.OPS | indexing.OPS | products.OPS | reductions.OPS | shapes.OPS
 _CALLS = "custom_jvp_call", "custom_vjp_call"
+# With jax_enable_x64, a float32 model has these on float64 too, as in `where(mask, 0.0, -1e9)`.
+_TAKE_FLOAT64 = {*shapes.VIEWS, "add", "convert_element_type", "div", "mul", "neg", "select_n", "sub"}
 _SMALL = 2**14  # values. A larger constant is stored only in the place of others that are as large
 
 
@@ -47,12 +49,12 @@ class Translator(Writer):
     def run(self, nodes: list[Node], given: Mapping[Value, Any], outputs: list[Value]) -> list[Any]:
         """Write those of `nodes` that `outputs` need."""
         self.values |= given
-        live = live_nodes(Graph([], nodes, outputs))
+        live = live_nodes(graph := Graph([], nodes, outputs))
         for node in nodes:
             if node not in live or (not node.outputs and _only_prints(node)):
                 continue
             try:
-                results = self._results(node, live[node])
+                results = self._results(node, live[node], graph)
             except Unsupported as error:
                 error.op = error.op or node.name
                 if not (place := _place(node)):
@@ -72,7 +74,7 @@ class Translator(Writer):
     def layer(self, counters: tuple[Value, ...]) -> str:
         return "".join(f"[{self[counter].data}]" for counter in counters)
 
-    def _results(self, node: Node, wanted: list[bool]) -> list[Any]:
+    def _results(self, node: Node, wanted: list[bool], graph: Graph) -> list[Any]:
         inputs = [self[value] for value in node.inputs]
         if (site := node.attributes.get("site")) is not None:
             self.scope = site.name + self.layer(site.layer)
@@ -81,9 +83,10 @@ class Translator(Writer):
         if node.op in control_flow.OPS:
             return control_flow.OPS[node.op](self, node, inputs, wanted)
         if node.op in sites.OPS:
+            _refuse_float64(node)
             results = sites.OPS[node.op](self, node, *inputs)
         elif node.primitive is None:  # a recognised layer
-            results = layers.own_op(self, node, inputs) or self.run(node.regions[0].nodes, {}, node.outputs)
+            results = layers.own_op(self, node, inputs, graph) or self.run(node.regions[0].nodes, {}, node.outputs)
         else:
             results = self._primitive(node, inputs)
         return results if isinstance(results, list) else [results]
@@ -98,15 +101,25 @@ class Translator(Writer):
             body = node.regions[0] if node.name in _CALLS else node.regions[int(inputs.pop(0).data)]
             return self.run(body.nodes, dict(zip(body.inputs, inputs, strict=True)), body.outputs)
         if (flow := control_flow.opened(self, node)) is not None:
-            return self._results(flow, [True] * len(node.outputs))
+            return control_flow.OPS[flow.op](self, flow, [self[x] for x in flow.inputs], [True] * len(node.outputs))
         if node.name not in PRIMITIVES:
             raise Unsupported("jaxq has no translation of it. Write it with other ops, or move it out of fn.")
         for dtype in (computed_as(value.dtype) for value in (*node.inputs, *node.outputs)):
             if not has_onnx_type(dtype):
                 raise Unsupported(f"ONNX does not compute with {dtype}. Use real floats, integers or booleans.")
+        if node.name not in _TAKE_FLOAT64:
+            _refuse_float64(node)
         if all(0 in out.shape for out in node.outputs):
             return [shapes.zeros(out.dtype, out.shape) for out in node.outputs]
         return PRIMITIVES[node.name](self, node, *inputs)
+
+
+def _refuse_float64(node: Node) -> None:
+    if any(value.aval is not None and value.dtype == np.float64 for value in (*node.inputs, *node.outputs)):
+        raise Unsupported(
+            "it computes in float64, for which ONNX has no quantized ops and ONNX Runtime lacks many others. Cast the "
+            "parameters and the example to float32 before prepare, and use no float64 inside fn."
+        )
 
 
 def _preference(platforms: tuple[str, ...] | None) -> int:

@@ -13,10 +13,9 @@ WEIGHT_ONLY = jaxq.Recipe(activations=None)
 
 
 def session(path, optimized=None, optimize=True):
+    """The options are a user's defaults, but for the threads and the log."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3
-    options.add_session_config_entry("session.x64quantprecision", "1")
-    options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
     if optimized:
         options.optimized_model_filepath = str(optimized)
     if not optimize:
@@ -44,10 +43,10 @@ def input_shapes(path):
     return {value.name: value.shape for value in session(path, optimize=False).get_inputs()}
 
 
-def saved(path, fn, params, *args, recipe=WEIGHT_ONLY, example=None):
+def saved(path, fn, params, *args, recipe=WEIGHT_ONLY, example=None, **options):
     plan = jaxq.prepare(fn, params, *args, recipe=recipe)
     qmodel = plan.convert(params, plan.calibrate(params, [args]))
-    jaxq.onnx.save(path, plan, qmodel, *(example or args))
+    jaxq.onnx.save(path, plan, qmodel, *(example or args), **options)
     return plan, qmodel
 
 

@@ -28,7 +28,8 @@ def check(path, fn, *args, **tolerances):
     save(path, fn, *(x[:2] for x in args))
     for optimize in False, True:
         assert_close(run(path, *args, optimize=optimize), expected, **tolerances)
-    save(path, lambda *args: len(args[0]) and fn(*args), *args)
+    with pytest.warns(jaxq.QuantizationWarning, match="only the example's shapes"):
+        save(path, lambda *args: len(args[0]) and fn(*args), *args)
     assert_close(run(path, *args), expected, **tolerances)
 
 
@@ -53,6 +54,15 @@ def test_elementwise_functions(path):
 def test_small_arguments_keep_their_digits(path):
     x = np.tile(np.float32([0, 1e-20, -1e-9, 1e-6, -3e-4, 0.3, -0.9, 5, 80, np.inf]), (3, 1))
     check(path, lambda x: (jnp.log1p(x), jnp.expm1(x)), x, tolerance=0, relative=1e-5)
+
+
+def test_small_results_keep_their_digits(path):
+    def fn(x):
+        layers = jax.nn.sigmoid, jax.nn.silu, jax.nn.elu, jax.nn.selu, jax.nn.softplus, jax.nn.log_sigmoid, jax.nn.mish
+        return [f(x) for f in (*layers, jnp.tanh, lax.erf)], lax.erfc(-x / 9), jax.nn.gelu(x / 7, False)
+
+    x = np.concatenate([np.linspace(-80, 80, 321), np.geomspace(1e-20, 1, 21), -np.geomspace(1e-20, 1, 21)])
+    check(path, fn, np.tile(np.float32(x), (3, 1)), tolerance=0, relative=3e-5)
 
 
 def test_rounding_and_casts(path):
@@ -221,7 +231,7 @@ def test_recognised_layers_become_own_ops(path):
         return [getattr(jax.nn, name)(x) for name in names.split()], jax.nn.gelu(x, False), jax.nn.softmax(x, 0)
 
     check(path, fn, normal(0, 3, 8, scale=4))
-    wanted = {"Relu": 1, "Clip": 2, "LeakyRelu": 1, "HardSigmoid": 1, "HardSwish": 1, "Gelu": 2, "Softmax": 2}
+    wanted = {"Relu": 1, "Clip": 2, "LeakyRelu": 1, "HardSigmoid": 1, "HardSwish": 1, "Gelu": 1, "Softmax": 2}
     assert {op: ops(path)[op] for op in wanted} == wanted
 
 

@@ -106,7 +106,8 @@ def test_a_llama_step_with_its_cache(path):
         (normal(0, 2, 2, 8, 16), normal(1, 2, 2, 8, 16)),
     )
     fn = functools.partial(chat.llama, config=tiny.config)
-    plan, qmodel = saved(path, fn, params, np.int32([1, 2]), np.int32(0), cache, recipe=chat.INT4)
+    with pytest.warns(jaxq.QuantizationWarning, match="only the example's shapes"):
+        plan, qmodel = saved(path, fn, params, np.int32([1, 2]), np.int32(0), cache, recipe=chat.INT4)
     assert input_shapes(path) == {"tokens": [2], "start": [], "cache/0": [2, 2, 8, 16], "cache/1": [2, 2, 8, 16]}
     assert_runs_as_infer(path, plan, qmodel, np.int32([7, 49]), np.int32(5), cache)
     assert fused_ops(path)["MatMulNBits"] == 2 * 7 + 1

@@ -128,10 +128,14 @@ def test_stacked_layers_and_a_tied_embedding(path, recipe):
     assert_runs_as_infer(path, plan, qmodel, TOKENS)
     graph = onnx.load(path).graph
     assert {"layers/up[0]", "layers/up[2]", "layers/bias[1]", "embed"} <= {tensor.name for tensor in graph.initializer}
-    assert "layers/down[1]/MatMul" in {node.name for node in graph.node}
+    assert any(node.name.startswith("layers/down[1]/MatMul") for node in graph.node)
     assert [output.name for output in graph.output] == ["first", "logits", "means"]
-    assert [tensor.name for tensor in graph.initializer if sorted(tensor.dims) == [40, 50]] == ["embed"]
-    whole = [node for node in graph.node if node.op_type == "DequantizeLinear" and node.input[0] == "embed"]
+    assert [tensor.name for tensor in graph.initializer if 50 in tensor.dims and np.prod(tensor.dims) > 500] == [
+        "embed"
+    ]
+    whole = [
+        node for node in graph.node if node.op_type in ("DequantizeLinear", "MatMulNBits") and "embed" in node.input
+    ]
     assert len(whole) == 1  # for the product alone
     if recipe.activations is None:
         assert fused_ops(path)["MatMulNBits"] == 7
@@ -143,6 +147,7 @@ def test_blockwise_expansion_has_quantized_scales(path):
     qmodel["params"]["embed"] = jaxq.pack(jaxq.quantize_blockwise_expansion(params["embed"], axis=0, block_size=16))
     jaxq.onnx.save(path, plan, qmodel, TOKENS[:2])
     assert_runs_as_infer(path, plan, qmodel, TOKENS)
+    jaxq.onnx.save(path, plan, qmodel, TOKENS[:2], standard_ops=True)
     nodes = {node.output[0]: node for node in onnx.load(path).graph.node}
     (table,) = [node for node in nodes.values() if node.op_type == "DequantizeLinear" and node.input[0] == "embed"]
     scales = nodes[table.input[1]]

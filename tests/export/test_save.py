@@ -1,6 +1,7 @@
 """`save` itself: its arguments, its errors and its files."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -16,8 +17,8 @@ import jaxq
 from jaxq.export import files, products, reductions, tensor
 from jaxq.export.qdq import QDQ
 from jaxq.export.translate import Translator
-from tests.export.helpers import assert_close, assert_runs_as_infer, input_shapes, run, saved
-from tests.model.helpers import normal
+from tests.export.helpers import WEIGHT_ONLY, assert_close, assert_runs_as_infer, input_shapes, run, saved
+from tests.model.helpers import FULL, normal
 
 W, X = normal(0, 64, 32), normal(1, 2, 64)
 
@@ -27,7 +28,7 @@ def dense(w, x):
 
 
 def test_onnx_own_evaluator_agrees(path):
-    plan, qmodel = saved(path, dense, W, X, recipe=jaxq.Recipe(jaxq.Spec(jaxq.qint4, block_size=24)))
+    plan, qmodel = saved(path, dense, W, X, recipe=jaxq.Recipe(jaxq.Spec(jaxq.qint4, block_size=16)), standard_ops=True)
     x = normal(2, 5, 64)
     assert_close(ReferenceEvaluator(str(path)).run(["output"], {"x": x}), plan.infer(qmodel, x), 1e-4)
 
@@ -44,17 +45,30 @@ def test_keywords_start_from_those_of_prepare(path):
     assert_close(run(path, X, np.float32(3)), plan.infer(qmodel, X, gain=2.0, shift=np.float32(3)), 1e-4)
 
 
+@pytest.mark.parametrize(
+    "fn, cause",
+    [
+        (lambda w, x: x @ w * len(x), r"raises \w+, at .*test_save.py:\d+: "),
+        (lambda w, x: x @ w if x.shape[0] == 2 else x @ w[:, ::-1], "other sites"),
+        (lambda w, x: jnp.cumprod(x @ w / 9, 0), r"cumprod, at .*test_save.py:\d+.*fixed length"),
+    ],
+    ids=["needs a number", "other sites", "no symbolic form"],
+)
+def test_a_fixed_batch_gets_a_warning_with_its_cause(path, fn, cause):
+    with pytest.warns(jaxq.QuantizationWarning, match=f"only the example's shapes.*{cause}"):
+        plan, qmodel = saved(path, fn, W, X)
+    assert input_shapes(path) == {"x": [2, 64]}
+    assert_runs_as_infer(path, plan, qmodel, X)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "fn, shapes",
     [
         (lambda w, x, y: x @ w + y[:, None], [["batch", 64], ["batch"]]),
         (lambda w, x, y: (x @ w)[:, :2] * y, [["batch", 64], [2]]),
-        (lambda w, x, y: (x @ w).reshape(2, -1) * len(x), [[2, 64], [2]]),
-        (lambda w, x, y: x @ w if x.shape[0] == 2 else x @ w[:, ::-1], [[2, 64], [2]]),
-        (lambda w, x, y: jnp.cumprod(x @ w / 9, 0), [[2, 64], [2]]),
     ],
-    ids=["both", "as long by chance", "needs a number", "other sites", "no symbolic form"],
+    ids=["both", "as long by chance"],
 )
 def test_which_arguments_have_the_batch(path, fn, shapes):
     plan, qmodel = saved(path, fn, W, X, X[:, 0])
@@ -103,11 +117,48 @@ def test_external_data_is_replaced_with_its_model(path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(OSError, match="disk full"):
         patch.setattr(os, "replace", replace)
         saved(path, dense, -W, X)
+    assert len(list(path.parent.iterdir())) == 2
     assert_runs_as_infer(path, plan, qmodel, X)
 
     monkeypatch.undo()
     saved(path, dense, W, X)
     assert list(path.parent.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("keep", [os.rename, shutil.copy, os.link])
+def test_a_renamed_or_copied_model_keeps_its_data(path, monkeypatch, keep):
+    monkeypatch.setattr(files, "LARGEST_FILE", 1000)
+    plan, qmodel = saved(path, dense, W, X)
+    keep(path, kept := path.with_name("v1.onnx"))
+    saved(path, dense, -W, X)
+    saved(path, dense, -W, X)
+    assert len(list(path.parent.iterdir())) == 4
+    assert_runs_as_infer(kept, plan, qmodel, X)
+
+    monkeypatch.undo()
+    saved(kept, dense, W, X)  # its data has another model's name, and goes with it all the same
+    assert len(list(path.parent.iterdir())) == 3
+
+
+@pytest.mark.parametrize("recipe", [WEIGHT_ONLY, pytest.param(FULL, marks=pytest.mark.slow)])
+def test_a_float64_model_is_refused(path, recipe):
+    with jax.enable_x64(), pytest.raises(NotImplementedError, match=r"float64.*Cast the parameters"):
+        saved(path, dense, np.float64(W), np.float64(X), recipe=recipe)
+    assert not path.exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", [WEIGHT_ONLY, FULL, jaxq.Recipe(activations=jaxq.Spec(jaxq.qint8, dynamic=True))])
+def test_a_float32_model_with_x64_switched_on(path, recipe):
+    def fn(w, x):
+        y = x @ w
+        return y + jnp.where(x[:, :32] > 0, 0.0, -9.0), jax.lax.erfc(y), jnp.take_along_axis(y, y.argmax(1)[:, None], 1)
+
+    with jax.enable_x64():
+        plan, qmodel = saved(path, fn, W, X, recipe=recipe)
+        assert_runs_as_infer(path, plan, qmodel, normal(2, 3, 64))
+        with pytest.raises(NotImplementedError, match=r"at .*test_save.py.*float64"):
+            saved(path, lambda w, x: jax.lax.erf(jnp.float64(x @ w)), W, X, recipe=recipe)
 
 
 @pytest.mark.slow

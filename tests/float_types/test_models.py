@@ -85,6 +85,7 @@ def test_onnx(name, activations, tmp_path):
     assert {np.dtype(x) for x in FORMATS[name][:2] if isinstance(x, type)} <= stored
     if "fp4" not in name:  # ONNX Runtime has no float4 on a CPU
         assert_runs_as_infer(path, plan, qmodel, TOKENS)
+    jaxq.onnx.save(path, plan, qmodel, TOKENS, standard_ops=True)
     (found,) = onnx.reference.ReferenceEvaluator(str(path)).run(None, {"tokens": TOKENS})
     np.testing.assert_allclose(found, plan.infer(qmodel, TOKENS), atol=1e-4)
 
