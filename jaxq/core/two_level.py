@@ -55,6 +55,7 @@ class ByteMultipliers:
 
     bounds: tuple[float, float]  # of the block scales that may be asked for
     chosen_bytes: tuple[int, int]  # the least and the largest that quantizing gives
+    byte_of_zeros: int  # what a block of zeros gets
     search_offsets: tuple[int, ...]  # the neighbours of a byte that a search for the least error tries
 
     def encode(self, ratio: Array) -> Array:
@@ -86,6 +87,7 @@ class PowersOfTwo(ByteMultipliers):
     """OCP MX: E8M0 is `2**(byte - 127)`, and the tensor's scale is 1. Byte 0 is left out, as XLA would flush it."""
 
     bounds, chosen_bytes, search_offsets = (2.0**-127, 2.0**127), (1, 254), (0, 1, -1, -2)
+    byte_of_zeros = 127 + int(math.log2(MIN_SCALE))
 
     def encode(self, ratio: Array) -> Array:
         return self._clamped((lax.bitcast_convert_type(jnp.maximum(ratio, 0), jnp.int32) + 2**22) >> 23)
@@ -99,7 +101,7 @@ class PowersOfTwo(ByteMultipliers):
     def covering(self, extent: Array, largest: float, tensor_scale: Array) -> Array:
         """`floor(log2(extent)) - floor(log2(largest))`, from the bits: `jnp.log2` is wrong around powers of two."""
         exponent = (lax.bitcast_convert_type(divide(extent, tensor_scale), jnp.int32) >> 23) - int(math.log2(largest))
-        return self._clamped(jnp.where(extent > 0, exponent, 127 + int(math.log2(MIN_SCALE))))
+        return self._clamped(jnp.where(extent > 0, exponent, self.byte_of_zeros))
 
     def _clamped(self, exponent: Array) -> Array:
         return jnp.clip(exponent, *self.chosen_bytes).astype(jnp.uint8)
@@ -109,6 +111,7 @@ class Float8Multipliers(ByteMultipliers):
     """NVFP4: E4M3, with the tensor's largest block at the type's top."""
 
     bounds, chosen_bytes, search_offsets = (MIN_SCALE, MAX_SCALE), (0x08, 0x7E), (0, *range(1, 7), *range(-8, 0))
+    byte_of_zeros = chosen_bytes[0]
     _element = FloatElement(float8_e4m3fn)
 
     def encode(self, ratio: Array) -> Array:

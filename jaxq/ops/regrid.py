@@ -1,4 +1,4 @@
-"""New scales and zero points for the groups that a write covers."""
+"""New scales and zero points for the groups that a write covers, or that held only zeros."""
 
 import jax.numpy as jnp
 from jax import Array
@@ -11,14 +11,19 @@ from jaxq.core.scales import chosen_scale, stored_scale
 from jaxq.core.two_level import IntegerMultipliers
 from jaxq.ops.scatter import Groups
 
+# NVFP4's scale for the tensor is set once, so it leaves room for later blocks that are this much larger than the first
+# write's. That costs no precision down to blocks 448 times smaller.
+_HEADROOM = 64
+
 
 def regridded(grid: Grid, groups: list[Groups], floats: Array, given: list[Array]) -> Grid:
-    """The grid with new entries for the groups that are covered. `given` has the values' own steps and zero points.
+    """The grid with new entries for the groups that are covered or blank.
 
+    `given` has the values' own steps and zero points.
     Each leaf is made from the one written before it. XLA would copy a leaf that is read while it may be changing.
     """
     finest, leaf = (groups[0], grid.scale) if grid.multiplier is None else (groups[2], grid.multiplier)
-    if not finest.may_be_covered or leaf.shape != grid.counts:
+    if not finest.may_be_renewed or leaf.shape != grid.counts:
         return grid
     x, kept = ranges.counted(floats)
     low, high = (sign * finest.max(jnp.where(kept & (sign * x > 0), sign * x, 0)) for sign in (-1, 1))
@@ -39,7 +44,9 @@ def regridded(grid: Grid, groups: list[Groups], floats: Array, given: list[Array
 
     if (levels := grid.byte_multipliers) is not None:
         extent, top = jnp.maximum(-low, high), grid.element.largest
-        scale = groups[0].replace(grid.scale, levels.tensor_scale(groups[0].max(jnp.where(kept, abs(x), 0)), top))
+        room = 1 if groups[0].blank is None else jnp.where(groups[0].blank, _HEADROOM, 1)
+        largest = groups[0].max(jnp.where(kept, abs(x), 0))
+        scale = groups[0].replace(grid.scale, levels.tensor_scale(room * largest, top))
         outer = abs(widen(groups[0].entries.read(scale)))
         multiplier = levels.covering(extent, top, outer)
         if given:

@@ -31,6 +31,7 @@ from jaxq.core.scales import least_scale, nonzero_scale
 from jaxq.core.sizes import at_most, is_symbolic
 from jaxq.core.ste import from_real
 from jaxq.core.warn import warn
+from jaxq.ops.blank_groups import Layout, with_blank_groups, with_zeros_kept
 from jaxq.ops.index import ARRAY, Span, parse_index, result_axes
 from jaxq.ops.regrid import regridded
 from jaxq.ops.scatter import Groups, Points, first_alike, write_codes
@@ -61,8 +62,9 @@ class At:
 def dynamic_update_slice(q: QTensor, update: Operand, start_indices: Sequence[ArrayLike] | ArrayLike) -> QTensor:
     """`q` with `update` written at `start_indices`, which are clamped to make it fit, as in `lax`.
 
-    A group of values that share a scale gets the new values' grid if all of it is overwritten. Elsewhere they are
-    quantized onto the grid that is there. `q.at[index].set(values)` does the same for any index.
+    A group of values that share a scale gets the new values' grid if all of it is overwritten, or if it was
+    quantized from zeros alone. Elsewhere they are quantized onto the grid that is there.
+    `q.at[index].set(values)` does the same for any index.
 
     >>> cache = jaxq.quantize(jnp.zeros((3, 2)), axis=0)  # a scale for each token
     >>> cache = jaxq.dynamic_update_slice(cache, jnp.array([[127.0, -3.0]]), (1, 0))
@@ -91,16 +93,15 @@ def _as_values(values: Any, name: str) -> Any:
 def _warned(result: QTensor, lost: Array) -> QTensor:
     if checks.readable(lost, wait=True):
         warn(
-            "Some of these values are lost: their grid was made from zeros and they overwrite only a part of its "
-            "values, or it shares a zero point that leaves their sign no codes, or NVFP4's scale for the tensor is too "
-            "small for them. Give each write a grid of its own, as "
+            "Some of these values are lost: their grid shares a zero point that leaves their sign no codes, or its "
+            "scale is far too small for them and other values depend on it. Give each write a grid of its own, as "
             "jaxq.quantize(zeros, axis=0) does for rows, or start from a calibrated one."
         )
     return result
 
 
 def _lost(floats: Array, codes: Array, grid: Grid, is_new: bool) -> Array:
-    """Where little is left of a value: on a grid made from zeros, or on a new one with no codes of its sign."""
+    """Where little is left of a value: on the least scale, or on a new one with no codes of its sign."""
     scale = jnp.minimum(abs(grid.wide_scale), abs(grid.step))
     on_blank_grid = (scale <= least_scale(grid.scale_dtype)) & (abs(floats) > 2.0**-40)
     clipped_to_zero = (codes == grid.element.zero_code(grid.zero_point)) & (abs(floats) > abs(grid.step))
@@ -183,7 +184,9 @@ def _write(q: QTensor, values: Any, points: Points, points_first: Callable[[Arra
         stored, grid, carrier, _ = arrays
         floats, *given = (points_first(x).reshape(points.size, *points.window(shape)) for x in parts)
         groups = [Groups.of(points, leaf, grid.blocks, shape) for leaf in grid.leaves]
+        groups = with_blank_groups(groups, grid, stored, Layout(shape, packing), floats)
         grid = regridded(grid, groups, floats, lax.stop_gradient(given[1:]))
+        stored = with_zeros_kept(stored, Layout(shape, packing), groups[0], grid)
         leaves = (group.entries.read(leaf) for group, leaf in zip(groups, grid.leaves))
         at_points = Grid.from_leaves(leaves, grid.dtype, grid.blocks, grid.multiplier_type, grid.scale_dtype)
         new = from_real(floats, at_points._replace(scale=nonzero_scale(at_points.wide_scale)))
@@ -191,7 +194,7 @@ def _write(q: QTensor, values: Any, points: Points, points_first: Callable[[Arra
         if given:  # float32 does not hold every 32-bit code
             codes = jnp.where((full.step == given[1]) & (full.zero_point == given[2]), given[0], codes)
         stored = write_codes(stored, codes, points, grid.dtype, packing)
-        lost = _lost(floats, codes, full, groups[0].may_be_covered and groups[0].first is None)
+        lost = _lost(floats, codes, full, groups[0].is_one_to_one)
         lost = (lost.reshape(points.size, -1).any(1) & points.written).any()
         return stored, grid, points.write(carrier, real(new) if new_carrier is None else new_carrier), lost
 

@@ -99,11 +99,10 @@ def test_a_cache_gives_each_write_its_own_scales(name):
     np.testing.assert_array_equal(real(cache), jaxq.fake_quantize(start, **options))
 
 
-@pytest.mark.parametrize("start", [0.0, 0.1])
-def test_a_write_past_the_scale_of_an_nvfp4_tensor_warns(start):
-    blank = jaxq.quantize(np.full((2, 16), start), dtype=E2M1, axis=0, block_size={1: 16}, scale_dtype=E4M3)
+def test_a_write_past_the_scale_of_an_nvfp4_tensor_warns():
+    small = jaxq.quantize(np.full((2, 16), 0.1), dtype=E2M1, axis=0, block_size={1: 16}, scale_dtype=E4M3)
     with pytest.warns(jaxq.QuantizationWarning, match="are lost"):
-        blank.at[0].set(np.ones(16))
+        small.at[0].set(np.ones(16))
 
 
 @pytest.mark.parametrize(

@@ -139,6 +139,14 @@ def test_with_donation_nothing_of_the_tensors_size_is_made(name, write):
     assert memory.temp_size_in_bytes < 4096
 
 
+@pytest.mark.slow
+def test_looking_for_zeros_under_one_scale_makes_nothing_of_the_tensors_size():
+    q, row = jaxq.quantize(np.zeros((6000, 16)), dtype=quint8), np.float32(np.arange(16) - 5)
+    write = jax.jit(lambda q, i: q.at[i].set(row), donate_argnums=0).lower(q, 5).compile()
+    assert write.memory_analysis().temp_size_in_bytes < q.nbytes / 10
+    assert_allclose(jaxq.dequantize(write(q, 5)), np.eye(6000, 1, -5) * row, atol=1e-5)
+
+
 def test_gradients_are_those_of_fake_quantization():
     (x, _), (rows, _), (weights, _) = floats(0, (4, 6)), floats(1, (3, 6)), floats(2, (4, 6))
 
@@ -195,15 +203,89 @@ def test_a_cache_inside_a_prepared_model():
     assert_allclose(gradient, np.outer(x, x), atol=1e-5)
 
 
-def test_values_that_a_grid_made_of_zeros_would_lose_get_a_warning_whose_advice_works():
-    zeros, row = np.zeros((2, 3)), np.float32([1, -2, 127])
-    with pytest.warns(QuantizationWarning, match=r"jaxq.quantize\(zeros, axis=0\)"):
-        jaxq.quantize(zeros).at[0].set(row)
-    cache = jaxq.quantize(zeros, axis=0).at[0].set(row)
-    assert_array_equal(jaxq.dequantize(cache)[0], row)
-    for q, index in (cache, np.s_[1, :2]), (jaxq.quantize(zeros, np.ones(2), 0, quint8, axis=0), 1):
-        with pytest.warns(QuantizationWarning, match="lost"):
-            q.at[index].set(-2.0)
+def quantized(x, packed=False, **grid):
+    q = jaxq.quantize(x, **grid)
+    return jaxq.pack(q) if packed else q
+
+
+BLANK_GRIDS = GRIDS | {
+    "heads": {"dtype": qint8, "axis": 1},
+    "half-precision scales": {"dtype": quint8, "axis": 2, "scale_dtype": jnp.float16},
+    "float8": {"dtype": jnp.float8_e4m3fn, "axis": 0},
+    "mx": {"dtype": jnp.float4_e2m1fn, "axis": (0, 2), "block_size": {1: 4}, "scale_dtype": jnp.float8_e8m0fnu},
+}
+PARTS = np.s_[1, 2:5, 3:6], np.s_[[0, 2], [6, 1]]
+
+
+@pytest.mark.parametrize(
+    "name, index",
+    [
+        pytest.param(name, PARTS[i % 2], id=name, marks=() if name == "blocks of tokens" else pytest.mark.slow)
+        for i, name in enumerate(BLANK_GRIDS, 1)
+    ],
+)
+def test_the_first_write_to_zeros_gives_what_quantizing_the_result_would(name, index):
+    x = np.zeros(SHAPE, np.float32)
+    empty = quantized(x.copy(), **BLANK_GRIDS[name])
+    x[index], _ = floats(1, x[index].shape)
+    found = jax.jit(lambda q, values: q.at[index].set(values))(empty, x[index])
+    jax.tree.map(assert_array_equal, found, quantized(x, **BLANK_GRIDS[name]))
+
+
+def test_only_a_group_of_zeros_on_the_least_scale_takes_a_new_grid():
+    write = jax.jit(lambda q, at, value: q.at[at].set(value))
+    codes = np.int8([[0, 0, 0], [0, 0, 1]])
+    first = write(jaxq.QTensor(codes, [2.0**-60, 0.5, 2.0**-60], axis=1), 0, 127.0)
+    assert jaxq.dequantize(first).tolist() == [[127, 63.5, 127 * 2.0**-60], [0, 0, 2.0**-60]]
+    assert jaxq.dequantize(write(first, 1, 2.25))[:, 0].tolist() == [127, 2]
+
+
+@pytest.mark.slow
+def test_an_nvfp4_cache_has_room_for_tokens_far_from_the_first():
+    x = floats(0, (4, 32))[0] * np.float32([[1], [20], [0.02], [3]])
+    nvfp4 = {"dtype": jnp.float4_e2m1fn, "axis": 0, "block_size": {1: 16}, "scale_dtype": jnp.float8_e4m3fn}
+    cache, _ = jax.lax.scan(
+        lambda q, row: (q.at[row[0]].set(row[1]), None), quantized(0 * x, **nvfp4), (np.arange(4), x)
+    )
+    # Four bits leave about 20 dB, in every token.
+    assert (10 * np.log10((x**2).sum(1) / ((jaxq.dequantize(cache) - x) ** 2).sum(1)) > 17).all()
+
+
+@pytest.mark.slow
+def test_a_blockwise_expansion_of_zeros_takes_both_levels_from_the_first_writes():
+    empty, write = (
+        jaxq.quantize_blockwise_expansion(np.zeros((2, 8)), axis=0, block_size=4),
+        jax.jit(jaxq.dynamic_update_slice),
+    )
+    found = write(write(empty, np.float32([[14]]), (1, 0)), np.float32([[-3.5]]), (1, 5))
+    assert jaxq.dequantize(found).tolist() == [[0] * 8, [14, 0, 0, 0, 0, -3.5, 0, 0]]
+
+
+@pytest.mark.slow
+def test_the_first_write_under_grad_vmap_and_shard_map():
+    x, mesh = np.float32([[1, -2], [30, 5]]), jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,))
+
+    def first_row(x):
+        return jaxq.dequantize(jaxq.quantize(np.zeros((3, 2)), dtype=quint8).at[0].set(x.ravel()))
+
+    wanted = np.pad(x[:, None], [(0, 0), (0, 2), (0, 0)])
+    assert_allclose(jax.vmap(first_row)(x), wanted, atol=0.06)
+    sharded = jax.shard_map(first_row, mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P("x"))
+    assert_allclose(jax.jit(sharded)(x), wanted.reshape(6, 2), atol=0.06)
+    assert jax.grad(lambda x: first_row(x).sum())(x[0]).tolist() == [1, 1]
+
+    calibrated = jaxq.quantize(np.zeros((3, 2)), 0.5)  # its scale stays the same on every device
+    specs = jaxq.partition_specs(calibrated, mesh, jax.P(None, "x"))
+    write = jax.shard_map(lambda q, x: q.at[0].set(x), mesh=mesh, in_specs=(specs, jax.P("x")), out_specs=specs)
+    assert_array_equal(jaxq.dequantize(jax.jit(write)(calibrated, x[0])), wanted[0])
+
+
+def test_values_that_their_grid_would_lose_get_a_warning_whose_advice_works():
+    zeros = np.zeros((2, 3))
+    for q in jaxq.quantize(zeros + 1e-17), jaxq.quantize(zeros, np.ones(2), 0, quint8, axis=0):
+        with pytest.warns(QuantizationWarning, match=r"lost.*jaxq.quantize\(zeros, axis=0\)"):
+            q.at[1].set(-2.0)
+    assert_allclose(jaxq.dequantize(jaxq.quantize(zeros, axis=0).at[1].set(-2.0))[1], -2)
 
 
 @pytest.mark.parametrize(

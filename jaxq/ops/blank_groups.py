@@ -1,0 +1,123 @@
+"""Groups that hold only zeros, on the least scale that min-max gives them. A write to a part of one sets its grid.
+
+Finding them and giving them a new zero point reads all of a group. That is done in loops that take no turn unless a
+write meets such a scale, so the other writes still cost what their size does.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxq.calibrate import ranges
+from jaxq.core.granularity import Shape, block_count, grouped, spread
+from jaxq.core.grid import Grid
+from jaxq.core.packing import Packing
+from jaxq.core.rounding import widen
+from jaxq.core.scales import least_scale
+from jaxq.core.sizes import at_most
+from jaxq.core.two_level import PowersOfTwo
+from jaxq.ops.scatter import Groups, Points, read_codes, write_codes
+
+T = TypeVar("T")
+_PLACES = 64  # of a group are read at a time, so that nothing of the tensor's size is made
+
+
+class Layout(NamedTuple):
+    """How a tensor's codes are held."""
+
+    shape: Shape
+    packing: Packing | None
+
+
+def with_blank_groups(groups: list[Groups], grid: Grid, stored: Array, layout: Layout, floats: Array) -> list[Groups]:
+    """`groups`, one for each leaf of the grid, with those marked that hold only zeros and get other values now."""
+    finest = grid.scale if grid.multiplier is None else grid.multiplier
+    # Inside `shard_map`, devices that share a scale must not each give it another value.
+    if finest.shape != grid.counts or _varying(stored) - _varying(grid.scale):
+        return groups
+    x, kept = ranges.counted(floats)
+
+    def marked(level: Groups, leaf: Array, has_least_scale: Callable[[Array], Array]) -> Groups:
+        if level.is_one_to_one:
+            return level
+        suspects = has_least_scale(level.entries.read(lax.stop_gradient(leaf)))
+        suspects &= (level.max(jnp.where(kept, abs(x), 0)) > 0) & level.per_point(level.leads & ~level.entries.written)
+
+        def check(blank: Array, point: Array, members: Points) -> Array:
+            codes = read_codes(stored, members, grid.dtype, layout.packing)
+            is_used = (grid.element.decode(codes, _zero_points(grid, members, layout)) != 0).any(0)
+            is_used, shared = grouped(is_used, level.counts[1:], grid.blocks, False)
+            return blank.at[point].set(blank[point] & ~is_used.any(shared).reshape(level.counts[1:]))
+
+        suspects = _varying_like(suspects, stored, grid.zero_point)
+        return level._replace(blank=_for_each_group(check, suspects, level, suspects, leaf, layout))
+
+    scales, zero_points, *multipliers = groups
+    if not isinstance(levels := grid.byte_multipliers, PowersOfTwo):  # in MX, the tensor's scale is always 1
+        scales = marked(scales, grid.scale, lambda scale: widen(scale) == least_scale(grid.scale_dtype))
+    if grid.multiplier is not None:
+        least = 1 if levels is None else levels.byte_of_zeros
+        multipliers = [marked(multipliers[0], grid.multiplier, lambda multiplier: multiplier == least)]
+    return [scales, zero_points, *multipliers]
+
+
+def with_zeros_kept(stored: Array, layout: Layout, groups: Groups, grid: Grid) -> Array:
+    """The codes, with the blank groups filled with the zero points that `grid` now has for them."""
+    if (blank := groups.blank) is None or not grid.has_own_zero_points:
+        return stored
+
+    def fill(stored: Array, point: Array, members: Points) -> Array:
+        zeros = grid.element.zero_code(_zero_points(grid, members, layout))
+        is_blank = spread(blank[point], grid.blocks, members.window(layout.shape))
+        codes = jnp.where(is_blank, zeros, read_codes(stored, members, grid.dtype, layout.packing))
+        return write_codes(stored, codes, members, grid.dtype, layout.packing)
+
+    return _for_each_group(fill, _varying_like(stored, blank, grid.zero_point), groups, blank, grid.scale, layout)
+
+
+def _for_each_group(
+    step: Callable[[T, Array, Points], T], start: T, groups: Groups, chosen: Array, leaf: Array, layout: Layout
+) -> T:
+    """Fold `step(carry, point, some places of its groups)` over the points that have any entry `chosen`."""
+    shape, spans = layout.shape, Groups.spans(groups.entries, leaf, groups.blocks, layout.shape)
+    size = math.prod(spans.values())
+    count = size if at_most(size, _PLACES) else _PLACES
+
+    def members(point: Array, piece: Array) -> Points:
+        rest = piece * count + jnp.arange(count, dtype=jnp.int32)
+        inside, indices = rest < size, {}
+        for axis, span in spans.items():
+            rest, offset = jnp.divmod(rest, span)
+            index = groups.entries.indices[axis][point] * span + offset
+            inside &= index < shape[axis]  # the last block may be short
+            indices[axis] = jnp.minimum(index, shape[axis] - 1)
+        return Points(indices, inside)
+
+    def turn(state: tuple[Array, T]) -> tuple[Array, T]:
+        point, pieces = jnp.argmax(state[0]), jnp.int32(block_count(size, count))
+        carry = lax.fori_loop(jnp.int32(0), pieces, lambda i, carry: step(carry, point, members(point, i)), state[1])
+        return state[0].at[point].set(False), carry
+
+    waiting = chosen.any(range(1, chosen.ndim))
+    return lax.while_loop(lambda state: state[0].any(), turn, (waiting, start))[1]
+
+
+def _zero_points(grid: Grid, members: Points, layout: Layout) -> Array:
+    """They broadcast against the codes of `members`."""
+    spans = Groups.spans(members, grid.zero_point, grid.blocks, layout.shape)
+    entries = members._replace(indices={axis: index // spans[axis] for axis, index in members.indices.items()})
+    return spread(entries.read(grid.zero_point), grid.blocks, members.window(layout.shape))
+
+
+def _varying(x: Array) -> frozenset[Any]:
+    return jax.typeof(x).manual_axis_type.varying
+
+
+def _varying_like(x: Array, *others: Array) -> Array:
+    """Inside `shard_map`, a loop's carry must vary over the same devices from its start."""
+    missing = frozenset().union(*map(_varying, others)) - _varying(x)
+    return lax.pcast(x, tuple(missing), to="varying") if missing else x
