@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from jaxq.core import checks
 from jaxq.core.granularity import Granularity
 from jaxq.core.jit import holds_tracer
-from jaxq.core.qparams import QParams, as_qparams
+from jaxq.core.qparams import QParams, as_qparams, unflatten_qparams
 from jaxq.core.qtensor import QTensor
 from jaxq.core.qtype import QType, qint8
 
@@ -54,6 +54,21 @@ def output_qparams(scale: Any, zero_point: Any, dtype: Any, *operands: Any) -> Q
     if numbers and not holds_tracer(operands) and jax.sharding.get_abstract_mesh().empty:
         return _on_device(scale, zero_point, dtype)
     return as_qparams(scale, zero_point, dtype, Granularity(), "out_")
+
+
+def has_open_zero_point(scale: Any, zero_point: Any) -> bool:
+    """Whether an op's `out_` arguments name a grid and leave its zero point to the op."""
+    return scale is not None and zero_point is None and not isinstance(scale, QParams)
+
+
+def from_lowest_code(out: QParams) -> QParams:
+    """The grid for a result that is never negative: zero is the lowest code, so no code is wasted.
+
+    Float types have no zero point. With 32 bits, such an offset would cost the small values all their digits.
+    """
+    if not out.dtype.is_integer or out.dtype.bits > 16:
+        return out
+    return unflatten_qparams(out._static, (out._leaves[0], np.int32(out.dtype.qmin)))
 
 
 @functools.lru_cache(maxsize=1024)

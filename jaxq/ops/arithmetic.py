@@ -8,7 +8,15 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxq.core.arguments import Operand, Scale, as_factor, as_operand, output_qparams
+from jaxq.core.arguments import (
+    Operand,
+    Scale,
+    as_factor,
+    as_operand,
+    from_lowest_code,
+    has_open_zero_point,
+    output_qparams,
+)
 from jaxq.core.jit import compiled
 from jaxq.core.qparams import QParams, fit
 from jaxq.core.qtensor import QTensor
@@ -53,8 +61,11 @@ def add_relu(
     alpha: ArrayLike = 1,
     out_dtype: QTypeLike | None = None,
 ) -> Any:
-    """`max(a + alpha * b, 0)`, with the arguments of `add`."""
-    return _add(*_arguments(a, b, out_scale, out_zero_point, out_dtype), _as_alpha(alpha), relu=True)
+    """`max(a + alpha * b, 0)`, with the arguments of `add`. The zero point defaults to the lowest code."""
+    a, b, out = _arguments(a, b, out_scale, out_zero_point, out_dtype)
+    if out is not None and has_open_zero_point(out_scale, out_zero_point):
+        out = from_lowest_code(out)
+    return _add(a, b, out, _as_alpha(alpha), relu=True)
 
 
 @explained

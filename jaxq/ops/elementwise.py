@@ -11,7 +11,7 @@ from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 from jax.typing import ArrayLike
 
 from jaxq.core import checks
-from jaxq.core.arguments import Scale, as_qtensor, output_qparams
+from jaxq.core.arguments import Scale, as_qtensor, from_lowest_code, has_open_zero_point, output_qparams
 from jaxq.core.grad_carrier import straight_through
 from jaxq.core.granularity import Axis, Shape
 from jaxq.core.jit import compiled
@@ -24,6 +24,7 @@ from jaxq.core.ste import from_real
 from jaxq.ops.epilogue import as_float_function
 from jaxq.ops.hints import explained
 from jaxq.ops.sharding import with_result_axes
+from jaxq.ops.signs import is_never_negative
 
 _PROBE = 251  # a length that no table inside a function is likely to have
 
@@ -42,12 +43,15 @@ def elementwise(
     A per-tensor input of up to 8 bits goes through a table with an entry for each code, as on an NPU. `fn` is part of
     the compiled op, so outside `jit` pass the same function each time.
 
+    If `fn` is never negative, as a sigmoid is, the zero point defaults to the lowest code. Otherwise it defaults to 0.
+
     >>> q = jaxq.quantize(jnp.array([-8.0, 0.0, 8.0]), 0.5)
     >>> jaxq.elementwise(jax.nn.sigmoid, q, 1 / 256, out_dtype=jaxq.quint8).int_repr.tolist()
     [0, 128, 255]
     """
     fn = as_float_function(fn, "fn")
-    return _elementwise(fn, q, output_qparams(out_scale, out_zero_point, out_dtype, as_qtensor(q)))
+    out = output_qparams(out_scale, out_zero_point, out_dtype, as_qtensor(q))
+    return _elementwise(fn, q, out, open_zero_point=has_open_zero_point(out_scale, out_zero_point))
 
 
 @explained
@@ -62,7 +66,8 @@ def softmax(
 ) -> Any:
     """`jax.nn.softmax`: a QTensor on the output grid or, with none, float32.
 
-    Codes cannot hold minus infinity, so pass a mask as `where`. What it leaves out becomes zero.
+    Codes cannot hold minus infinity, so pass a mask as `where`. What it leaves out becomes zero. The zero point
+    defaults to the lowest code, so `out_scale=1 / 256` covers 0 to 0.996 in int8 as in uint8.
 
     >>> jaxq.softmax(jaxq.quantize(jnp.ones(4), 0.5), -1, 1 / 256, out_dtype=jaxq.quint8).int_repr.tolist()
     [64, 64, 64, 64]
@@ -75,7 +80,7 @@ def softmax(
             f"where must be booleans that broadcast to shape {q.shape}, got {mask.dtype}{list(mask.shape)}. "
             "Pass True for the values that count."
         )
-    return _softmax(q, mask, out, axes=axes)
+    return _softmax(q, mask, out, axes=axes, open_zero_point=has_open_zero_point(out_scale, out_zero_point))
 
 
 def _equations(jaxpr: Any) -> Iterator[JaxprEqn]:
@@ -125,8 +130,10 @@ def _look_up(table: Array, q: QTensor) -> Array:
 
 
 @compiled
-def _elementwise(fn: Callable[[Array], Array], q: QTensor, out: QParams | None) -> Any:
+def _elementwise(fn: Callable[[Array], Array], q: QTensor, out: QParams | None, *, open_zero_point: bool) -> Any:
     _check_elementwise(fn)
+    if out is not None and open_zero_point and is_never_negative(fn, ()):
+        out = from_lowest_code(out)
     value, grid = rounding_barrier(widen(fn(real(q)))), grid_of(q)
     if q.dtype.bits > 8 or any(count != 1 for count in grid.counts):
         return value if out is None else from_real(value, out)
@@ -146,10 +153,10 @@ def _elementwise(fn: Callable[[Array], Array], q: QTensor, out: QParams | None) 
 
 
 @compiled
-def _softmax(q: QTensor, where: Array | None, out: QParams | None, *, axes: Shape) -> Any:
+def _softmax(q: QTensor, where: Array | None, out: QParams | None, *, axes: Shape, open_zero_point: bool) -> Any:
     # Between barriers, its sum is taken in the same order whatever surrounds it.
     x = lax.optimization_barrier(real(q))
     value = lax.optimization_barrier(
         jax.nn.softmax(x, axes, None if where is None else jnp.broadcast_to(where, x.shape))
     )
-    return value if out is None else from_real(value, out)
+    return value if out is None else from_real(value, from_lowest_code(out) if open_zero_point else out)

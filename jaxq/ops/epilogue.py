@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxq.core import checks
-from jaxq.core.arguments import as_operand, output_qparams
+from jaxq.core.arguments import as_operand, from_lowest_code, has_open_zero_point, output_qparams
 from jaxq.core.grad_carrier import lazy_straight_through
 from jaxq.core.qparams import QParams, fit
 from jaxq.core.qtensor import QTensor, assemble, codes_of, grad_carrier_of
@@ -17,6 +17,7 @@ from jaxq.core.real import real
 from jaxq.core.rounding import rounding_barrier, widen
 from jaxq.core.ste import from_real
 from jaxq.kernels.requantize import output_codes
+from jaxq.ops.signs import is_never_negative
 
 Activation: TypeAlias = Callable[[Array], Array]
 
@@ -28,6 +29,7 @@ class Epilogue:
     activation: Any  # a pytree, so that a module's arrays are traced
     out: QParams | None
     float_type: Any = dataclasses.field(metadata={"static": True})  # of a result with no grid
+    open_zero_point: bool = dataclasses.field(default=False, metadata={"static": True})
 
     def __call__(self, total: Array, channel_axis: int | None = None) -> Any:
         """`total` is behind a rounding barrier. A vector `bias` runs along `channel_axis`, if given, or broadcasts."""
@@ -43,11 +45,13 @@ class Epilogue:
                 )
             # As a constant, the bias could be added to one of the activation's first.
             total += jnp.expand_dims(lax.optimization_barrier(bias), range(total.ndim - bias.ndim))
+        shape = total.shape
         if self.activation is not None:
             total = widen(self.activation(total))
         if self.out is None:
             return (total if self.activation is None else rounding_barrier(total)).astype(self.float_type)
-        grid = fit(self.out, total.shape)
+        uses_all_codes = self.open_zero_point and is_never_negative(self.activation, shape)
+        grid = fit(from_lowest_code(self.out) if uses_all_codes else self.out, total.shape)
         q = from_real(rounding_barrier(total), grid)
         return assemble(output_codes(codes_of(q), total, grid), grid, grad_carrier_of(q))
 
@@ -79,7 +83,8 @@ def as_epilogue(
             "or name the axis of the scales, as in QParams(scale, axis=-1)."
         )
     bias = None if bias is None else as_operand(bias, "bias")
-    return Epilogue(bias, activation, output_qparams(scale, zero_point, dtype, a, b), float_type)
+    open_zero_point = activation is not None and has_open_zero_point(scale, zero_point)
+    return Epilogue(bias, activation, output_qparams(scale, zero_point, dtype, a, b), float_type, open_zero_point)
 
 
 def with_gradient_of(float_reference: Callable[..., Array], value: Array, a: Any, b: Any, *others: Array) -> Array:

@@ -108,7 +108,7 @@ def test_gradients_are_those_of_fake_quantization(name):
     def in_float(x, scale, out_scale, slope):
         x = oracle.fake_quantize(x, scale, 0, dtype)
         y = jax.nn.softmax(x) if name == "softmax" else jnp.tanh(slope * x)
-        return (oracle.fake_quantize(y, out_scale, 0, dtype) * weights).sum()
+        return (oracle.fake_quantize(y, out_scale, dtype.qmin if name == "softmax" else 0, dtype) * weights).sum()
 
     found, expected = (jax.jit(jax.grad(f, range(4)))(x, 0.012, 0.003, 0.7) for f in (loss, in_float))
     jax.tree.map(lambda a, b: assert_allclose(a, b, rtol=1e-3, atol=1e-3), found, expected)
