@@ -101,6 +101,8 @@ def as_scale(scale: Any, name: str, wait: bool, bounds: tuple[float, float] = (M
                 f"{name} must lie between 2**{np.log2(bounds[0]):.0f} and 2**{np.log2(bounds[1]):.0f}, "
                 f"got {values[bad][0]:g}. "
                 "Pass a positive step size, or let jaxq.choose_qparams(x) pick one."
+                + " A learned scale that is negative stands for abs(scale)."
+                * bool(values[bad][0] < 0)
             )
     return scale if scale.dtype == np.float32 else scale.astype(np.float32)
 

@@ -14,7 +14,7 @@ from jaxq.core.grad_carrier import straight_through
 from jaxq.core.granularity import Axis, BlockSize, Granularity, Shape
 from jaxq.core.grid import LEAF_NAMES, Grid
 from jaxq.core.qtype import QType, QTypeLike, as_qtype, qint8
-from jaxq.core.scales import ScaleDtype, as_scale_dtype, check_scale_fits, stored_scale
+from jaxq.core.scales import ScaleDtype, as_scale_dtype, check_scale_fits, magnitude, stored_scale
 from jaxq.core.two_level import BYTE_MULTIPLIERS, MultiplierType, byte_multipliers
 
 
@@ -170,7 +170,7 @@ def from_grid(grid: Grid) -> QParams:
 
 
 def with_positive_scales(grid: Grid) -> Grid:
-    """The same real values. An optimizer can push a tensor's scale below zero, where that of a QParams is clamped."""
+    """The same real values. An optimizer can push a tensor's scale below zero, and a QParams has no such grid."""
     if not grid.has_own_zero_points and grid.multiplier is None:
         scale, zero_point = (checks.readable(leaf, wait=True) for leaf in grid.leaves)
         if scale is not None and zero_point is not None and ((scale < 0) & (zero_point != grid.element.middle)).any():
@@ -227,6 +227,7 @@ def fit(qparams: QParams, shape: Shape) -> Grid:
 
 def _as_stored(grid: Grid, scale_dtype: ScaleDtype) -> Grid:
     """With the scales that codes are rounded against, still as float32."""
+    grid = grid._replace(scale=magnitude(grid.scale))
     if (levels := byte_multipliers(scale_dtype)) is None:
         return grid._replace(scale=stored_scale(grid.scale, scale_dtype), scale_dtype=scale_dtype)
     scale, multiplier = levels.split(grid.scale.astype(jnp.float32))

@@ -20,7 +20,7 @@ from jaxq.core.qtensor import (
     stored_codes,
     with_order,
 )
-from jaxq.core.rounding import finite_rounding_barrier, rounding_barrier, widen
+from jaxq.core.rounding import rounding_barrier, saturating_rounding_barrier, widen
 from jaxq.core.scales import nonzero_scale
 
 
@@ -41,8 +41,8 @@ def real(x: Any) -> Array:
     if not isinstance(x, QTensor):
         return rounding_barrier(widen(x))
     whole, scale = integer_parts(x)
-    # Float8 holds NaN, and a scale that overflowed its type makes one. They must show.
-    barrier = finite_rounding_barrier if x.scale_dtype == np.float32 and x.dtype.is_integer else rounding_barrier
+    # Float8 may hold infinity, and so may a scale that overflowed its type. That must show.
+    barrier = saturating_rounding_barrier if x.scale_dtype == np.float32 and x.dtype.is_integer else rounding_barrier
     value, carrier = barrier(whole * scale), grad_carrier_of(x)
     return value if carrier is None else straight_through(value, carrier)
 

@@ -37,6 +37,12 @@ def finite_rounding_barrier(x: Array) -> Array:
 
 
 @_with_identity_gradient
+def saturating_rounding_barrier(x: Array) -> Array:
+    """`rounding_barrier` in one instruction, for an `x` that may saturate. NaN stays NaN."""
+    return jnp.where(x > _HUGE, _HUGE, x)
+
+
+@_with_identity_gradient
 def fusable_rounding_barrier(x: Array) -> Array:
     """`rounding_barrier` for an `x` that may saturate. It reads `x` once, so XLA can fuse it into a GPU's dot."""
     return jnp.minimum(x, _HUGE)

@@ -20,9 +20,14 @@ def clamp_scale(scale: Array) -> Array:
     return jnp.where(scale > MIN_SCALE, jnp.minimum(scale, MAX_SCALE), MIN_SCALE)
 
 
+def magnitude(scale: Array) -> Array:
+    """A learned scale that has stepped below zero stands for its magnitude. At zero itself it still has a gradient."""
+    return jnp.where(scale < 0, -scale, scale)
+
+
 def nonzero_scale(scale: Array) -> Array:
     """A tensor's scale as a divisor. An optimizer or a `tree.map` may have made it zero, or negative."""
-    return straight_through(jnp.where(abs(scale) >= MIN_SCALE, scale, MIN_SCALE), scale)
+    return straight_through(jnp.where(abs(scale) < MIN_SCALE, MIN_SCALE, scale), scale)
 
 
 class FloatScales(NamedTuple):
@@ -85,10 +90,13 @@ def scale_dtype_of(leaf: Any) -> ScaleDtype:
 
 
 def stored_scale(scale: Array, scale_dtype: ScaleDtype) -> Array:
-    """What codes are rounded against, as float32. Straight through, so a learned scale can come back into range."""
+    """What codes are rounded against, as float32. Straight through, so a learned scale can come back into range.
+
+    NaN stays, so that the values of a run that has diverged read as NaN, and not as zeros.
+    """
     scale = scale.astype(jnp.float32)
     stored = clamp_scale(scale) if scale_dtype is None else SCALE_FORMATS[scale_dtype].stored(scale)
-    return straight_through(stored, scale)
+    return straight_through(jnp.where(scale == scale, stored, scale), scale)
 
 
 def chosen_scale(scale: Array, scale_dtype: ScaleDtype) -> Array:

@@ -7,12 +7,14 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxq.calibrate.choose import choose_qparams
+from jaxq.calibrate.ranges import counted
 from jaxq.core import checks
 from jaxq.core.arguments import Scale, as_qtensor, output_qparams
+from jaxq.core.grad_carrier import expecting_floats
 from jaxq.core.granularity import Axis, BlockSize, as_granularity
 from jaxq.core.jit import compiled
 from jaxq.core.qparams import QParams, as_qparams
-from jaxq.core.qtensor import QTensor
+from jaxq.core.qtensor import QTensor, assemble, codes_of, grad_carrier_of, grid_of
 from jaxq.core.qtype import QType, QTypeLike, qint8
 from jaxq.core.real import real
 from jaxq.core.rounding import widen
@@ -40,7 +42,7 @@ def quantize(
     >>> jaxq.quantize(jnp.array([0.25, 0.75, 200.0]), 0.5, 3, jaxq.quint8).int_repr.tolist()
     [3, 5, 255]
     """
-    return _quantize(*_arguments(x, scale, zero_point, dtype, axis, block_size, scale_dtype))
+    return _quantize(*_arguments(x, scale, zero_point, dtype, axis, block_size, scale_dtype), own_range=scale is None)
 
 
 @explained
@@ -59,7 +61,8 @@ def fake_quantize(
     >>> jaxq.fake_quantize(jnp.array([0.3, 0.9]), 0.5).tolist()
     [0.5, 1.0]
     """
-    return _fake_quantize(*_arguments(x, scale, zero_point, dtype, axis, block_size, scale_dtype))
+    arguments = _arguments(x, scale, zero_point, dtype, axis, block_size, scale_dtype)
+    return _fake_quantize(*arguments, own_range=scale is None)
 
 
 @explained
@@ -114,15 +117,24 @@ def _arguments(
     return x, qparams
 
 
-@compiled
-def _quantize(x: Any, qparams: QParams) -> QTensor:
-    return from_real(real(x) if isinstance(x, QTensor) else widen(x), qparams)
+def _from_floats(x: Array, qparams: QParams, own_range: bool) -> QTensor:
+    """`own_range` says that the grid is the min-max of `x`."""
+    q = from_real(widen(x), qparams)
+    if not own_range or qparams.dtype.signed or not qparams.dtype.is_integer or grad_carrier_of(q) is None:
+        return q
+    # Where an affine zero point lies on a tie, the maximum rounds to one past the last code. It keeps its gradient.
+    return assemble(codes_of(q), grid_of(q), expecting_floats(jnp.where(counted(x)[1], widen(x), 0)))
 
 
 @compiled
-def _fake_quantize(x: Array, qparams: QParams) -> Array:
+def _quantize(x: Any, qparams: QParams, *, own_range: bool = False) -> QTensor:
+    return from_real(real(x), qparams) if isinstance(x, QTensor) else _from_floats(x, qparams, own_range)
+
+
+@compiled
+def _fake_quantize(x: Array, qparams: QParams, *, own_range: bool) -> Array:
     dtype = x.dtype if jnp.issubdtype(x.dtype, jnp.floating) else jnp.float32
-    return real(from_real(widen(x), qparams)).astype(dtype)
+    return real(_from_floats(x, qparams, own_range)).astype(dtype)
 
 
 @compiled

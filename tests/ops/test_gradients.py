@@ -238,9 +238,9 @@ def test_minmax_grids_have_no_gradient():
     assert_array_equal(gradient(f32([0, 0, 0])), 1)
 
 
-def test_a_scale_below_zero_climbs_back():
+def test_a_scale_of_zero_climbs_back():
     x = f32([0.3, -2, 1, 0])
     step = jax.jit(jax.value_and_grad(lambda scale, x: ((jaxq.fake_quantize(x, scale) - x) ** 2).sum(), (0, 1)))
-    loss, (to_scale, to_x) = step(-0.03, x)
+    loss, (to_scale, to_x) = step(0.0, x)
     assert np.isfinite([loss, *to_x]).all()
     assert_allclose(to_scale, -2 * (0.3 * 127 + 2 * 128 + 127), rtol=1e-6)

@@ -210,10 +210,38 @@ def test_a_traced_zero_point_does_not_wrap():
 def test_traced_grids_are_brought_into_range():
     quantize = jax.jit(lambda scale, zero_point: jaxq.quantize(f32([0, 1]), scale, zero_point, jaxq.quint4))
     for given, expected in [
-        ((-0.03, 99.0), (2.0**-60, 15)),
-        ((np.nan, np.nan), (2.0**-60, 0)),
+        ((-0.25, 99.0), (0.25, 15)),
+        ((0.0, np.nan), (2.0**-60, 0)),
         ((1e20, 2.5), (2**30, 2)),
     ]:
         q = quantize(*given)
         assert (q.scale, q.zero_point) == expected
         assert_array_equal(q.int_repr, oracle.quantize([0, 1], *expected, jaxq.quint4))
+
+
+@pytest.mark.parametrize("scale_dtype", [None, jnp.bfloat16, jnp.float8_e8m0fnu])
+def test_a_learned_scale_below_zero_stands_for_its_magnitude(scale_dtype):
+    x = f32([0.3, -1.1, 9])
+
+    def total(scale):
+        y = jaxq.fake_quantize(x, scale, dtype=jaxq.qint4, scale_dtype=scale_dtype)
+        return y.sum(), y
+
+    to_scale, y = jax.jit(jax.grad(total, has_aux=True))(-0.25)
+    assert y.tolist() == [0.25, -1, 1.75]
+    assert to_scale == pytest.approx(-((1 - 1.2) + (-4 + 4.4) + 7))
+
+
+def test_a_scale_that_has_become_nan_shows_in_the_values():
+    def results(scale):
+        q = jaxq.quantize(f32([1, 2]), scale)
+        return jaxq.dequantize(q), jaxq.dequantize(jaxq.relu6(q)), q @ q, f32([1, 1]) @ q, q + q
+
+    assert all(np.isnan(result).all() for result in jax.jit(results)(np.nan))
+
+
+def test_the_top_of_an_affine_range_keeps_its_gradient_where_the_zero_point_is_a_tie():
+    def total(x):
+        return (jaxq.fake_quantize(x, dtype=jaxq.quint2) + jaxq.dequantize(jaxq.quantize(x, dtype=jaxq.quint2))).sum()
+
+    assert jax.jit(jax.grad(total))(f32([-3, 1, 3, np.inf])).tolist() == [2, 2, 2, 0]
