@@ -200,3 +200,28 @@ def test_mapping_any_axis_is_right_or_refused(shape, axis):
             assert re.search("jaxq.batched|inconsistent sizes|rank|out of bounds", str(error))  # ours, or vmap's
         else:
             np.testing.assert_array_equal(found, codes)
+
+
+@pytest.mark.parametrize(
+    "dtype, shape, block", [(jaxq.quint4, (4, 8), 2), pytest.param(jaxq.quint2, (3, 12), 4, marks=pytest.mark.slow)]
+)
+def test_mapping_is_refused_where_the_lengths_cannot_show_the_axis(dtype, shape, block):
+    codes, grids = np.random.default_rng(0).integers(0, 4, shape), np.ones((shape[0], shape[0]), int)
+    q = jaxq.pack(jaxq.QTensor(codes, 1.0 * grids, 0 * grids, dtype, axis=0, block_size={1: block}))
+    for axis in 0, 1:  # these come first, so that `dequantize` has been traced for a row
+        np.testing.assert_array_equal(jax.vmap(jaxq.dequantize, axis, axis)(jaxq.batched(q, axis)), codes)
+    stacked = jax.vmap(lambda x: jaxq.pack(jaxq.quantize(x, dtype=dtype, block_size={0: block})), 0, 1)(1.0 * codes)
+    for attempt in lambda: jax.vmap(jaxq.dequantize, 1, 1)(q), lambda: jaxq.dequantize(stacked):
+        with pytest.raises(ValueError, match=r"jaxq\.batched"):
+            attempt()
+
+
+def test_a_cube_of_bytes_is_stacked_on_its_first_axis_and_refused_on_its_last():
+    codes = np.random.default_rng(0).integers(0, 16, (3, 6, 3))
+
+    def stacked(axis):
+        return jax.vmap(lambda x: jaxq.pack(jaxq.QTensor(x, 1.0, dtype=jaxq.quint4)), 0, axis)(codes).int_repr
+
+    np.testing.assert_array_equal(stacked(0), codes)
+    with pytest.raises(ValueError, match="out_axes=0"):
+        stacked(2)

@@ -33,6 +33,9 @@ def compiled(fn: F) -> F:
 
     @functools.wraps(jitted)
     def call(*args: Any, **static: Any) -> Any:
+        for arg in args:
+            if type(arg) is QTensor and arg._static.made is not None:
+                arg.shape  # noqa: B018  It raises if the tensor was taken apart, which a cached trace would overlook.
         if not holds_tracer(args):
             result = jitted(*args, **static)
             if not holds_tracer((result,)):  # it does if a function among the arguments closes over a tracer

@@ -5,7 +5,10 @@ among them, or a cut through a block, leaves arrays that fit each other and mean
 """
 
 import dataclasses
+import itertools
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 
@@ -24,6 +27,8 @@ class Provenance:
     shape: Shape | None = dataclasses.field(compare=False, repr=False)  # None if it is not known
     blocks: Blocks = dataclasses.field(compare=False, repr=False)  # those whose edges matter
     in_shard: bool = dataclasses.field(compare=False, repr=False)
+    arrays: tuple[Shape, ...] = dataclasses.field(default=(), compare=False, repr=False)  # the codes', then the grid's
+    batched_axis: int | None = dataclasses.field(default=None, compare=False, repr=False)  # given to `jaxq.batched`
 
 
 def _in_shard() -> bool:
@@ -35,10 +40,12 @@ def record(stored: Shape, grid: Grid, packing: Packing | None) -> Provenance | N
         return None
     shape = stored if packing is None else unpacked_shape(stored, grid.dtype, packing)
     blocks = tuple((axis, size) for axis, size in grid.blocks if grid.counts[axis] != 1 or _in_shard())
-    return Provenance(shape, blocks, _in_shard())
+    return Provenance(shape, blocks, _in_shard(), (stored, *(leaf.shape for leaf in grid.leaves)))
 
 
-def checked_shape(stored: Shape, dtype: QType, packing: Packing | None, made: Provenance) -> Shape:
+def checked_shape(
+    stored: Shape, leaves: Sequence[Any], dtype: QType, packing: Packing | None, made: Provenance
+) -> Shape:
     """The shape of the values that codes of shape `stored` hold."""
     shape = stored if packing is None or not stored else unpacked_shape(stored, dtype, packing)
     if not _is_intact(shape, packing, made) or (
@@ -50,7 +57,33 @@ def checked_shape(stored: Shape, dtype: QType, packing: Packing | None, made: Pr
             f"A QTensor of shape {made.shape} was mapped or split across its blocks or packed bytes. To map an axis, "
             "pass jaxq.batched(q, axis), and stack results with out_axes=0. To shard, use jaxq.partition_specs."
         )
+    if made.arrays and len(stored) != len(made.arrays[0]) and _may_be_mapped_across(stored, leaves, packing, made):
+        raise ValueError(
+            f"A QTensor of shape {made.shape} may have been mapped across its blocks or packed bytes: its axes are so "
+            "alike that the lengths do not show which one was. To map an axis, pass jaxq.batched(q, axis). To stack "
+            "results, use out_axes=0, and pack them afterwards."
+        )
     return shape
+
+
+def _may_be_mapped_across(stored: Shape, leaves: Sequence[Any], packing: Packing | None, made: Provenance) -> bool:
+    """Whether adding or removing an axis among the blocked or packed ones gives every array the shape that it has."""
+    now = (stored, *(getattr(leaf, "shape", ()) for leaf in leaves))[: len(made.arrays)]
+    longer, shorter = (now, made.arrays) if len(stored) > len(made.arrays[0]) else (made.arrays, now)
+    rank, count = len(longer[0]), abs(len(stored) - len(made.arrays[0]))
+
+    def explains(axes: Shape) -> bool:
+        return all(
+            [long[axis : axis + 1] for axis in axes] == [(longer[0][axis],) for axis in axes]
+            and tuple(n for axis, n in enumerate(long) if axis not in axes) == short
+            for long, short in zip(longer, shorter)
+        )
+
+    if made.batched_axis is not None and longer is made.arrays and count == 1 and explains((made.batched_axis,)):
+        return False
+    # Blocks and packing are counted from the end, so only the axes ahead of them may come and go.
+    depth = max([-axis for axis, _ in made.blocks] + ([-packing.axis] if packing else []), default=0)
+    return any(axes[-1] >= rank - depth and explains(axes) for axes in itertools.combinations(range(rank), count))
 
 
 def _is_intact(shape: Shape, packing: Packing | None, made: Provenance) -> bool:

@@ -143,7 +143,7 @@ class QTensor(metaclass=_NamesTheFix):
     def shape(self) -> Shape:
         """The shape of the values."""
         stored, (dtype, _, _, packing, made, _) = tuple(stored_codes(self).shape), self._static
-        return stored if made is None else provenance.checked_shape(stored, dtype, packing, made)
+        return stored if made is None else provenance.checked_shape(stored, self._leaves, dtype, packing, made)
 
     @property
     def ndim(self) -> int:
@@ -195,10 +195,10 @@ class QTensor(metaclass=_NamesTheFix):
         raise TypeError("A QTensor is never dequantized silently. Use jaxq.dequantize(q) or q.int_repr.")
 
     def __eq__(self, other: object) -> bool:
-        # Python's fallback would make `q == 0` plain False.
-        if other is not self and isinstance(other, QTensor | jax.Array | np.ndarray | np.generic | int | float):
+        # Python's fallback would make `q == 0` plain False, and `q == q` plain True.
+        if isinstance(other, QTensor | jax.Array | np.ndarray | np.generic | int | float | complex | list):
             self.__array__()
-        return other is self
+        return False
 
     __bool__ = __array__
     __hash__ = object.__hash__

@@ -1,5 +1,6 @@
 """Ops that move codes and take the scales along."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator
@@ -25,6 +26,7 @@ from jaxq.core.qtensor import (
     order_of,
     packing_of,
     stored_codes,
+    unflatten_qtensor,
     with_order,
     without_order,
 )
@@ -176,7 +178,15 @@ def _batched(q: QTensor, *, axis: int) -> QTensor:
     # Blocks and packing are counted from the end, so those up to `axis` would shift once it is mapped away.
     grid = grid_of(q).spread(q.shape, tuple(range(axis + 1))).map(repeated)
     if packing_of(q) is None or axis == q.ndim - 1:
-        return moved(q, lambda x: x, grid)
+        return _marked_as_batched(moved(q, lambda x: x, grid), axis)
     packing = choose_packing(q.shape, q.dtype, grid.blocks, first_axis=axis + 1)
     stored = stored_codes(q) if packing == packing_of(q) else pack_codes(codes_of(q), q.dtype, packing)
-    return assemble(stored, grid, grad_carrier_of(q), packing)
+    return _marked_as_batched(assemble(stored, grid, grad_carrier_of(q), packing), axis)
+
+
+def _marked_as_batched(q: QTensor, axis: int) -> QTensor:
+    """Where the lengths cannot show which axis was mapped, this one is then taken to be it."""
+    if (made := q._static.made) is None:
+        return q
+    static = q._static._replace(made=dataclasses.replace(made, batched_axis=axis))
+    return unflatten_qtensor(static, (q._data, *q._leaves))
