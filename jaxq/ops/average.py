@@ -1,9 +1,10 @@
 """Weighted means of codes, which pools, means and linear resizing share."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxq.core.arguments import MAX_FLOAT
@@ -15,7 +16,32 @@ from jaxq.core.qtensor import QTensor, codes_of, grid_of
 from jaxq.core.real import kept_grid, real
 from jaxq.core.rounding import divide, rounding_barrier
 from jaxq.core.sizes import is_symbolic
-from jaxq.core.ste import from_real, from_scaled
+from jaxq.core.ste import from_real, from_scaled, to_scaled
+
+Ties: TypeAlias = Literal["even", "away"]
+
+
+def checked_ties(ties: Any, q: QTensor, out: QParams | None) -> Ties:
+    if not isinstance(ties, str) or ties not in ("even", "away"):
+        raise ValueError(f"ties must be 'even' or 'away', got {ties!r}. A full-integer plan's pools use 'away'.")
+    if ties == "away" and (dtype := (q if out is None else out).dtype).bits > 16:
+        raise ValueError(f"ties='away' is for results of up to 16 bits, got {dtype}. Leave it out.")
+    return "away" if ties == "away" else "even"
+
+
+def tie_breaking(grid: Grid) -> Grid:
+    """The grid to round a mean of its own codes with. Many such means are ties, which a runtime's float sum would break
+    at random. A scale that is a shade finer sends them all away from zero.
+    """
+    return grid._replace(scale=rounding_barrier(grid.wide_scale * np.float32(1 - 2.0 ** -(grid.dtype.bits + 6))))
+
+
+def rounded_mean(value: Array, grid: Grid | QParams, ties: Ties) -> QTensor:
+    """For a mean that had to be taken in floats."""
+    if ties == "even":
+        return from_real(value, grid)
+    grid = fit(grid, value.shape) if isinstance(grid, QParams) else grid
+    return from_scaled(to_scaled(value, tie_breaking(grid)), jnp.where(value == value, value, 0), grid, value)
 
 
 def shared_grid(q: QTensor, axes: Shape, fix: str) -> Grid:
@@ -26,21 +52,29 @@ def shared_grid(q: QTensor, axes: Shape, fix: str) -> Grid:
 
 
 def average(
-    q: QTensor, out: QParams | None, axes: Shape, terms: int, add_up: Callable[..., Array], count: Any, drop: Shape = ()
+    q: QTensor,
+    out: QParams | None,
+    axes: Shape,
+    terms: int,
+    add_up: Callable[..., Array],
+    count: Any,
+    ties: Ties,
+    drop: Shape = (),
 ) -> QTensor:
     """`add_up(q) / count`, without the axes in `drop`. It adds along `axes`, with whole weights that sum to `terms`."""
     float_reference = divide(sums := add_up(real(q)), count).squeeze(drop)
     if out is not None and any(grid_of(q).counts[axis] != 1 for axis in axes):
-        return from_real(jnp.where(jnp.isnan(sums).squeeze(drop), jnp.nan, float_reference), out)
+        return rounded_mean(jnp.where(jnp.isnan(sums).squeeze(drop), jnp.nan, float_reference), out, ties)
     # Ties are common here, so add integers: their sum does not depend on its order.
     grid = shared_grid(q, axes, "Pass out_scale").spread(q.shape, tuple(range(max(drop, default=0))))
     full = grid.spread(q.shape)
     total = _sum_of_codes(q, full.zero_point, terms, add_up)
     scaled, total = divide(total, count).squeeze(drop), total.squeeze(drop)
-    if out is None:
-        return from_scaled(scaled, float_reference, grid.map(lambda leaf: leaf.squeeze(drop)), total)
-    target = fit(out, scaled.shape)
-    ratio = jnp.clip(divide(full.step.squeeze(drop), target.spread(scaled.shape).step), -MAX_FLOAT, MAX_FLOAT)
+    target = grid.map(lambda leaf: leaf.squeeze(drop)) if out is None else fit(out, scaled.shape)
+    if out is None and ties == "even":
+        return from_scaled(scaled, float_reference, target, total)
+    step = (tie_breaking(target) if ties == "away" else target).spread(scaled.shape).step
+    ratio = jnp.clip(divide(full.step.squeeze(drop), step), -MAX_FLOAT, MAX_FLOAT)
     return from_scaled(rounding_barrier(scaled * lax.stop_gradient(ratio)), float_reference, target, total)
 
 

@@ -22,7 +22,7 @@ from jaxq.core.real import real
 from jaxq.core.sizes import at_most
 from jaxq.core.ste import from_real
 from jaxq.kernels.sliding import Window
-from jaxq.ops.average import average, shared_grid
+from jaxq.ops.average import Ties, average, checked_ties, shared_grid
 from jaxq.ops.hints import explained
 from jaxq.ops.window_arguments import Padding, Sizes, as_window
 
@@ -55,13 +55,15 @@ def avg_pool(
     *,
     ceil_mode: bool = False,
     count_include_pad: bool = True,
+    ties: Ties = "even",
     out_scale: Scale | None = None,
     out_zero_point: ArrayLike | None = None,
     out_dtype: QTypeLike | None = None,
 ) -> QTensor:
     """The mean of each window, with the arguments of `max_pool`. Padding is real zero.
 
-    What hangs over the edge under `ceil_mode` is no padding, and never counts.
+    What hangs over the edge under `ceil_mode` is no padding, and never counts. A mean halfway between two codes goes
+    to the even one. With `ties="away"` it goes away from zero, which gives the codes of a full-integer plan.
 
     >>> q = jaxq.QTensor(jnp.array([[[1], [3], [2], [0]]], jnp.int8), 1.0)
     >>> jaxq.avg_pool(q, 2).int_repr.tolist()
@@ -69,7 +71,8 @@ def avg_pool(
     """
     out = output_qparams(out_scale, out_zero_point, out_dtype, as_qtensor(q))
     pool = _as_pool_window(q.shape, window, strides, padding)
-    return _avg_pool(q, out, window=pool, ceil_mode=bool(ceil_mode), count_include_pad=bool(count_include_pad))
+    options = {"ceil_mode": bool(ceil_mode), "count_include_pad": bool(count_include_pad)}
+    return _avg_pool(q, out, window=pool, ties=checked_ties(ties, q, out), **options)
 
 
 @explained
@@ -144,7 +147,9 @@ def _max_pool(q: QTensor, *, window: Window) -> QTensor:
 
 
 @compiled
-def _avg_pool(q: QTensor, out: QParams | None, *, window: Window, ceil_mode: bool, count_include_pad: bool) -> QTensor:
+def _avg_pool(
+    q: QTensor, out: QParams | None, *, window: Window, ceil_mode: bool, count_include_pad: bool, ties: Ties
+) -> QTensor:
     whole = _with_last_window(q.shape, window) if ceil_mode else window
     add_up = functools.partial(_pool, start=0, combine=lax.add, window=whole)
     axes, terms = _pooled_axes(window), math.prod(window.size)
@@ -157,11 +162,11 @@ def _avg_pool(q: QTensor, out: QParams | None, *, window: Window, ceil_mode: boo
         overhang = tuple((0, more - high) for (_, more), (_, high) in zip(whole.padding, window.padding))
         padded = jnp.pad(present, window.padding, constant_values=1)
         count = _pool(padded, 0, lax.add, window._replace(padding=overhang))
-    return average(q, out, axes, terms, add_up, count)
+    return average(q, out, axes, terms, add_up, count, ties)
 
 
 @compiled
 def _mean(q: QTensor, out: QParams | None, *, axes: Shape, keepdims: bool) -> QTensor:
     add_up = functools.partial(jnp.sum, axis=axes, keepdims=True, promote_integers=False)
     terms = max_dim(1, math.prod(q.shape[axis] for axis in axes))
-    return average(q, out, axes, terms, add_up, jnp.float32(terms), () if keepdims else axes)
+    return average(q, out, axes, terms, add_up, jnp.float32(terms), "even", () if keepdims else axes)

@@ -20,7 +20,7 @@ from jaxq.core.real import real
 from jaxq.core.rounding import divide
 from jaxq.core.sizes import at_most, is_symbolic
 from jaxq.core.ste import from_real
-from jaxq.ops.average import average, shared_grid
+from jaxq.ops.average import Ties, average, checked_ties, rounded_mean, shared_grid
 from jaxq.ops.hints import explained
 from jaxq.ops.sharding import with_result_axes
 
@@ -36,12 +36,14 @@ def resize(
     out_zero_point: ArrayLike | None = None,
     *,
     antialias: bool = True,
+    ties: Ties = "even",
     out_dtype: QTypeLike | None = None,
 ) -> QTensor:
     """`jax.image.resize` to `shape`, which has every axis. With no output grid it keeps the tensor's.
 
     `"nearest"` copies codes with their scales. `"linear"` interpolates the codes exactly and rounds once. When it
     shrinks an axis it averages all that a pixel covers, unless `antialias` is off, as it is in PyTorch and ONNX.
+    It rounds `ties` as `avg_pool` does: `"away"` gives the codes of a full-integer plan.
 
     >>> q = jaxq.QTensor(jnp.array([0, 8], jnp.int8), 1.0)
     >>> jaxq.resize(q, (4,)).int_repr.tolist(), jaxq.resize(q, (4,), "linear").int_repr.tolist()
@@ -54,9 +56,10 @@ def resize(
         )
     if not isinstance(method, str) or method not in _METHODS:
         raise ValueError(f"method must be 'nearest' or 'linear', got {method!r}.")
+    ties = checked_ties(ties, q, out)
     if method == "nearest":
         return _nearest(q, out, shape=shape)
-    return _linear(q, out, shape=shape, antialias=bool(antialias))
+    return _linear(q, out, shape=shape, antialias=bool(antialias), ties=ties)
 
 
 def _centres(old: int, new: int) -> tuple[Any, Any, int, int]:
@@ -99,7 +102,7 @@ def _taps(old: int, new: int, antialias: bool) -> tuple[list[tuple[Any, Any]], i
 
 
 @compiled
-def _linear(q: QTensor, out: QParams | None, *, shape: Shape, antialias: bool) -> QTensor:
+def _linear(q: QTensor, out: QParams | None, *, shape: Shape, antialias: bool, ties: Ties) -> QTensor:
     found = {axis: _taps(old, new, antialias) for axis, (old, new) in enumerate(zip(q.shape, shape)) if old != new}
     taps, terms = {axis: pairs for axis, (pairs, _) in found.items()}, math.prod(n for _, n in found.values())
 
@@ -118,6 +121,6 @@ def _linear(q: QTensor, out: QParams | None, *, shape: Shape, antialias: bool) -
     sums = {axis: sum(weight for _, weight in pairs) for axis, pairs in taps.items()}
     count = math.prod((along(axis, jnp.float32(total)) for axis, total in sums.items()), start=jnp.float32(1))
     if at_most(terms, 2**29):
-        return average(q, out, tuple(taps), terms, add_up, count)
+        return average(q, out, tuple(taps), terms, add_up, count, ties)
     grid = shared_grid(q, tuple(taps), "Pass out_scale") if out is None else out  # the sums could pass 32 bits
-    return from_real(divide(add_up(real(q)), count), grid)
+    return rounded_mean(divide(add_up(real(q)), count), grid, ties)

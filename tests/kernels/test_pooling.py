@@ -107,3 +107,44 @@ def test_one_stride_and_padding_leave_the_batch_and_channels_alone():
     pooled = jaxq.max_pool(q.transpose(0, 3, 1, 2), (1, 1, 3, 3), 2, 1)
     expected = windows(values, -np.inf).max((-2, -1)).transpose(0, 3, 1, 2)
     np.testing.assert_array_equal(jaxq.dequantize(pooled), expected)
+
+
+def halved_pairs(x):
+    return jax.lax.reduce_window(x, 0.0, jax.lax.add, (1, 2, 1), (1, 2, 1), "VALID") / 2
+
+
+AVERAGES = {
+    "avg_pool": (halved_pairs, lambda q, **options: jaxq.avg_pool(q, 2, **options)),
+    "resize": (
+        lambda x: jax.image.resize(x, (1, 8, 2), "linear", antialias=False),
+        lambda q, **options: jaxq.resize(q, (1, 8, 2), "linear", antialias=False, **options),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", AVERAGES)
+def test_ties_can_go_away_from_zero(name):
+    steps, op = np.random.default_rng(0).integers(-100, 100, (1, 16, 2)), AVERAGES[name][1]
+    q, means = jaxq.QTensor(steps + 101, 0.3, 101, jaxq.quint8), (steps[:, ::2] + steps[:, 1::2]) / 2
+    away = np.sign(means) * np.ceil(abs(means))
+    assert (away != np.rint(means)).any()
+    np.testing.assert_array_equal(op(q, ties="away").int_repr, away + 101)
+    np.testing.assert_array_equal(op(q, ties="away", out_scale=0.3, out_dtype=jaxq.qint16).int_repr, away)
+    np.testing.assert_array_equal(op(q).int_repr, np.rint(means) + 101)
+    with pytest.raises(ValueError, match="ties must be 'even' or 'away'"):
+        op(q, ties="up")
+    with pytest.raises(ValueError, match="up to 16 bits"):
+        op(q, ties="away", out_scale=0.3, out_dtype=jaxq.qint32)
+
+
+@pytest.mark.parametrize("name", AVERAGES)
+@pytest.mark.slow
+def test_ties_away_from_zero_give_the_codes_of_a_full_integer_plan(name):
+    (in_float, op), rng = AVERAGES[name], np.random.default_rng(0)
+    w, x = np.float32(rng.normal(size=(3, 2))), np.float32(rng.normal(size=(1, 16, 3)))
+    plan = jaxq.prepare(lambda w, x: (y := x @ w, in_float(y)), w, x, recipe=jaxq.Recipe(full_integer=True))
+    qmodel = plan.convert(w, plan.calibrate(w, [(x,)]))
+    y, averaged = plan.infer(qmodel, x)
+    q = jaxq.quantize(y, qmodel["activations"]["params/output"])
+    np.testing.assert_array_equal(jaxq.dequantize(op(q, ties="away")), averaged)
+    assert (jaxq.dequantize(op(q)) != averaged).any()
