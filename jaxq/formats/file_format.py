@@ -12,7 +12,7 @@ from jaxq.core.granularity import Shape
 from jaxq.core.grid import Grid
 from jaxq.core.two_level import multipliers_of
 
-VERSIONS = "1", "2"  # a file gets the first that can say what it holds
+VERSIONS = "1", "2"  # those that are read. The last one is written
 METADATA_KEY = "jaxq"  # the only one: safetensors writes several in a random order
 
 Node: TypeAlias = dict[str, Any]

@@ -29,7 +29,6 @@ class Writer:
 
     def __init__(self) -> None:
         self.tensors: dict[str, np.ndarray] = {}
-        self.version = 1
         self.omitted: list[str] = []  # the leaves that are not saved, other than functions and types
 
     def node(self, value: Any, keys: Keys = (), in_object: bool = False) -> Node:
@@ -83,7 +82,7 @@ class Writer:
     def _qtensor(self, q: QTensor, keys: Keys) -> Node:
         if (order := order_of(q)) is not None:
             file_format.check_order(on_host(order.indices), order.axis)
-            indices, self.version = self._tensor(order.indices, (*keys, "order")), 2
+            indices = self._tensor(order.indices, (*keys, "order"))
             return self._qtensor(as_sorted(q), keys) | {"order_axis": order.axis, "order": indices}
         grid, packing, codes = grid_of(q), packing_of(q), on_host(codes_of(q))
         checks.check_codes(codes, q.dtype, "int_repr")
@@ -105,13 +104,12 @@ class Writer:
         dtype = {"bits": value.dtype.bits, "signed": value.dtype.signed, "narrow": value.dtype.narrow}
         node = {"type": dtype, "multiplier_bits": 8 if isinstance(kind, str) else kind}
         node |= {name: self._tensor(leaf, (*keys, name)) for name, leaf in zip(LEAF_NAMES, leaves)}
-        newer = {
+        optional = {
             "float_type": None if value.dtype.is_integer else str(value.dtype),
             "multiplier_type": kind if isinstance(kind, str) else None,
             "scale_dtype": None if scale_dtype is None else scale_dtype.name,
         }
-        self.version = 2 if any(newer.values()) else self.version
-        return node | {key: name for key, name in newer.items() if name}
+        return node | {key: name for key, name in optional.items() if name}
 
     def _tensor(self, value: Any, keys: Keys) -> Node:
         array = on_host(value)

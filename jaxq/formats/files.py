@@ -34,7 +34,7 @@ def save(path: FilePath, tree: Any) -> None:
             "take that from like. To save a dataclass's fields, register it with jax.tree_util.register_dataclass."
         )
     with replacing(path) as draft:
-        metadata = {METADATA_KEY: f"{writer.version} {checksum(manifest)} {manifest}"}
+        metadata = {METADATA_KEY: f"{VERSIONS[-1]} {checksum(manifest)} {manifest}"}
         safetensors_file.write(draft, writer.tensors, metadata, path)
 
 

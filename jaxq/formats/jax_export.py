@@ -15,7 +15,8 @@ from jaxq.core.qtensor import QTensor, QTensorStatic
 from jaxq.core.qtype import FLOAT_TYPES, QType
 from jaxq.core.scales import as_scale_dtype
 
-# Exported files hold these names and the order of the fields below, so neither may change.
+# Exported files hold these names and the order of the fields below, so neither may change. Files of earlier releases
+# may lack the last field.
 
 
 def _dumps(dtype: QType, *fields: Any) -> bytes:
@@ -28,7 +29,7 @@ def _qtype(named: Any) -> QType:
 
 
 def _dump_qtensor(static: QTensorStatic) -> bytes:
-    return _dumps(*static[:4], *([] if static.order_axis is None else [static.order_axis]))
+    return _dumps(*static[:4], static.order_axis)
 
 
 def _as_tuples(value: Any) -> Any:
@@ -42,8 +43,7 @@ def _qtensor_static(data: bytes) -> QTensorStatic:
 
 
 def _dump_qparams(static: QParamsStatic) -> bytes:
-    """With float32 scales it has no fifth field, which older versions could not read."""
-    return _dumps(*static[:4], *([] if static.scale_dtype is None else [static.scale_dtype.name]))
+    return _dumps(*static[:4], None if static.scale_dtype is None else static.scale_dtype.name)
 
 
 def _qparams_static(data: bytes) -> QParamsStatic:

@@ -77,11 +77,9 @@ def test_a_learned_scale_has_the_gradient_of_the_stored_one():
 
 
 @halves
-def test_only_a_file_with_such_scales_is_version_2(half, tmp_path):
+def test_such_scales_are_saved_and_pickled(half, tmp_path):
     q = jaxq.pack(jaxq.quantize(X, **BLOCKS, scale_dtype=half))
-    for version, tree in (1, [jaxq.quantize(X)]), (2, [q, q.qparams]):
-        jaxq.save(path := tmp_path / "tree", tree)
-        assert f'"jaxq":"{version} '.encode() in path.read_bytes()
+    jaxq.save(path := tmp_path / "tree", tree := [q, q.qparams])
     for loaded, grid in jaxq.load(path), pickle.loads(pickle.dumps(tree)):
         assert loaded.scale_dtype == grid.scale_dtype == half
         np.testing.assert_array_equal(jaxq.dequantize(loaded), jaxq.fake_quantize(X, grid))

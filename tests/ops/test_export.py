@@ -8,6 +8,7 @@ from jax import export
 
 import jaxq
 from jaxq import qint4, quint8
+from jaxq.formats import jax_export
 from tests.kernels.operands import tensor
 
 RNG = np.random.default_rng(0)
@@ -181,3 +182,10 @@ def test_a_plan_takes_a_symbolic_batch_and_length(recipe):
     exported = round_trip(plan.infer, qmodel, like)
     for part in ids, ids[:1, :2]:
         assert_close(exported(qmodel, part), plan.infer(qmodel, part))
+
+
+def test_the_shorter_records_of_earlier_exports_are_still_read():
+    """Commits 1ed41eb and 98e2686 left out a last field that was empty."""
+    q = jaxq.QTensor(np.int8([1]), 0.5)
+    assert jax_export._qtensor_static(b"[[8, true, false], [], 0, null]") == q._static
+    assert jax_export._qparams_static(b"[[8, true, false], [[], []], false, 0]") == q.qparams._static
