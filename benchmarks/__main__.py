@@ -29,7 +29,7 @@ if unknown := set(names) - set(TABLES):
     parser.error(f"no table {', '.join(unknown)}; choose from {', '.join(TABLES)}")
 
 print(f"{jax.devices()[0].device_kind} ({platform.machine()}), JAX {jax.__version__}, {peers.versions()}")
-print("Each peer's column is its time over jaxq's: above 1, jaxq is faster.")
+print("A peer's column with no unit is its time over jaxq's: above 1, jaxq is faster.")
 for name in names:
     print(f"\n## {name}\n")
     TABLES[name].run()

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 import jaxq
 from benchmarks import workloads
-from benchmarks.timing import ON_CPU, Work, jitted, print_header, print_row, race
+from benchmarks.timing import ON_CPU, Work, jitted, kernel_in, print_header, print_row, race
 from benchmarks.workloads import Call, Workload
 from examples import chat
 from jaxq import qint4, qint8
@@ -40,15 +40,16 @@ def rows() -> Iterator[tuple[str, Workload, bool]]:
         yield f"int4 weights, {layout}, one token", layer_stack(1, qint4, 128, layout), False
     yield "int8 weights, batch of 16", layer_stack(16, qint8, None), False
     for count, pallas in (1, True), (16, False), (16, True), (256, False), (256, True):
-        yield f"int4 weights, batch of {count}" + ", Pallas" * pallas, layer_stack(count, qint4, 128), pallas
+        yield f"int4 weights, batch of {count}" + ", use_pallas" * pallas, layer_stack(count, qint4, 128), pallas
     yield "int8 x int8, requantized", workloads.integer_matmul(size, size, size, qint8, "[out, in]"), False
     yield "3x3 int8 convolution", workloads.convolution(batch, 56, 64, qint8), False
     yield "One token of `make chat`, int4", workloads.decode_step(workloads.SMOLLM2, chat.INT4), False
 
 
 def run() -> None:
-    print_header("Work", "jaxq, ms", "bfloat16's time over jaxq's")
+    print_header("Work", "Kernel", "jaxq, ms", "bfloat16's time over jaxq's")
     for name, workload, pallas in rows():
         with jaxq.use_pallas(pallas):
+            kernel = kernel_in(jax.jit(workload.quantized.fn).lower(*workload.quantized.args).as_text())
             times = race({"jaxq": _work(workload.quantized), "bfloat16": _work(workload.bfloat16)}, turns=5)
-        print_row(name, f"{times['jaxq'] * 1e3:.3f}", f"{times['bfloat16'] / times['jaxq']:.2f}")
+        print_row(name, kernel, f"{times['jaxq'] * 1e3:.3f}", f"{times['bfloat16'] / times['jaxq']:.2f}")

@@ -11,7 +11,7 @@ import numpy as np
 
 import jaxq
 from benchmarks.peers import matmul_nbits, onnx, onnx_node, onnx_session, onnxruntime
-from benchmarks.timing import FLOAT, Work, jitted, print_header, print_row, race, ratios
+from benchmarks.timing import FLOAT, Work, jitted, print_header, print_row, race
 from examples import chat
 
 CONTEXT = 128
@@ -21,7 +21,6 @@ RECIPES = {
     "int4, blocks of 64": (INT4_BY_64, 4, 64),
     "int8": (chat.INT8, 8, 64),
 }
-PEERS = [f"{FLOAT}, the same code", f"{FLOAT}, its products alone", "ONNX Runtime, int8 input"]
 
 
 def stepping(forward: Callable[..., Any], model: Any) -> Work:
@@ -93,13 +92,18 @@ def in_onnx_runtime(params: dict[str, Any], bits: int, block: int) -> Work:
 
 
 def run() -> None:
-    params = chat.load_params(FLOAT)
-    floats = dict(zip(PEERS, (stepping(chat.llama, params), products_alone(params))))
-    print_header("Weights", "MB", "jaxq, ms", *PEERS)
+    """All take turns in one race, so that each float baseline has one time for the whole table."""
+    params, products = chat.load_params(FLOAT), f"{FLOAT}, its products alone"
+    contenders = {FLOAT: stepping(chat.llama, params), products: products_alone(params)}
+    models = dict.fromkeys(contenders, params)
     for name, (recipe, bits, block) in RECIPES.items():
-        infer, qmodel = chat.quantize(params, recipe)
-        contenders = {"jaxq": stepping(infer, qmodel)} | floats
+        infer, models[name] = chat.quantize(params, recipe)
+        contenders[name] = stepping(infer, models[name])
         if onnx and onnxruntime:
-            contenders[PEERS[2]] = in_onnx_runtime(params, bits, block)
-        times, size = race(contenders, turns=15), sum(leaf.nbytes for leaf in jax.tree.leaves(qmodel))
-        print_row(name, f"{size / 1e6:.0f}", f"{times['jaxq'] * 1e3:.1f}", *ratios(times, PEERS))
+            contenders[f"{name}, peer"] = in_onnx_runtime(params, bits, block)
+    times = race(contenders, turns=15)
+    print_header("Weights", "MB", "JAX, ms", f"{FLOAT}'s time over it", "ONNX Runtime with int8 input, ms")
+    for name, tree in models.items():
+        size, peer = sum(leaf.nbytes for leaf in jax.tree.leaves(tree)), times.get(f"{name}, peer")
+        cells = f"{size / 1e6:.0f}", f"{times[name] * 1e3:.1f}", f"{times[FLOAT] / times[name]:.2f}"
+        print_row(name, *cells, "-" if peer is None else f"{peer * 1e3:.1f}")

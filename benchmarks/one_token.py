@@ -7,7 +7,7 @@ import numpy as np
 
 import jaxq
 from benchmarks.peers import matmul_nbits, onnx_work, qwix, torch, torch_tensor
-from benchmarks.timing import FLOAT, Work, jitted, print_header, print_row, race, ratios
+from benchmarks.timing import FLOAT, Work, jitted, print_header, print_row, race_rows, ratios
 from benchmarks.workloads import LAYOUTS
 
 SHAPES = {"SmolLM2": [(576, 1536), (1536, 576)], "Llama-3-8B": [(4096, 14336), (14336, 4096)]}
@@ -28,28 +28,33 @@ def prepacked_peers(x: np.ndarray, w: np.ndarray, bits: int) -> dict[str, Work |
     return peers
 
 
-def in_jax(x: np.ndarray, w: np.ndarray, bits: int, subscripts: str) -> dict[str, Work | None]:
+def in_jax(x: np.ndarray, w: np.ndarray, bits: int | None, subscripts: str) -> dict[str, Work | None]:
+    """With no `bits`, the float product."""
     depth_axis = subscripts[3:5].index("k")
     x, w = jnp.asarray(x, FLOAT), jnp.asarray(w if depth_axis else w.T, FLOAT)
+    if bits is None:
+        return {FLOAT: jitted(functools.partial(jnp.einsum, subscripts), x, w)}
     blocks = {depth_axis: BLOCK} if bits == 4 else {}
-    weights = {"jaxq": jaxq.pack(jaxq.quantize(w, dtype=jaxq.QType(bits), axis=1 - depth_axis, block_size=blocks))}
+    q = jaxq.pack(jaxq.quantize(w, dtype=jaxq.QType(bits), axis=1 - depth_axis, block_size=blocks))
+    works: dict[str, Work | None] = {"jaxq": jitted(functools.partial(jaxq.einsum, subscripts), x, q)}
     if qwix:
-        weights["Qwix"] = qwix.quantize(w, f"int{bits}", channelwise_axes=[1 - depth_axis], tiled_axes=blocks)
-    libraries = {"jaxq": jaxq, "Qwix": qwix, FLOAT: jnp}
-    return {
-        name: jitted(functools.partial(libraries[name].einsum, subscripts), x, operand)
-        for name, operand in (weights | {FLOAT: w}).items()
-    }
+        theirs = qwix.quantize(w, f"int{bits}", channelwise_axes=[1 - depth_axis], tiled_axes=blocks)
+        works["Qwix"] = jitted(functools.partial(qwix.einsum, subscripts), x, theirs)
+    return works
 
 
 def run() -> None:
+    """The rows of one shape take turns in one race, so that a peer that they share has one time."""
     rng = np.random.default_rng(0)
     print_header("Inputs to outputs", "Weights", "Layout", "jaxq, ms", *PEERS)
     for model, (depth, outputs) in ((model, shape) for model, shapes in SHAPES.items() for shape in shapes):
         x, w = rng.standard_normal((1, depth), np.float32), rng.standard_normal((outputs, depth), np.float32)
-        for bits in 8, 4:
-            peers = prepacked_peers(x, w, bits)
-            for layout, subscripts in LAYOUTS.items():
-                times = race(in_jax(x, w, bits, subscripts) | peers, turns=5)
-                work = f"{depth} to {outputs} ({model})", f"int{bits}", f"`{layout}`"
-                print_row(*work, f"{times['jaxq'] * 1e3:.2f}", *ratios(times, PEERS))
+        floats = {layout: in_jax(x, w, None, subscripts) for layout, subscripts in LAYOUTS.items()}
+        prepacked = {bits: prepacked_peers(x, w, bits) for bits in (8, 4)}
+        rows = {
+            (f"int{bits}", f"`{layout}`"): in_jax(x, w, bits, subscripts) | floats[layout] | peers
+            for bits, peers in prepacked.items()
+            for layout, subscripts in LAYOUTS.items()
+        }
+        for labels, times in race_rows(rows, turns=5).items():
+            print_row(f"{depth} to {outputs} ({model})", *labels, f"{times['jaxq'] * 1e3:.2f}", *ratios(times, PEERS))

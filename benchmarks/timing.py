@@ -1,5 +1,6 @@
 """Timing in turns, and tables."""
 
+import re
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -44,8 +45,19 @@ def race(contenders: Mapping[str, Work | None], turns: int = 9) -> dict[str, flo
     return {name: statistics.median(values) for name, values in times.items()}
 
 
+def race_rows(rows: Mapping[Any, Mapping[str, Work | None]], turns: int) -> dict[Any, dict[str, float]]:
+    """One race for several rows of a table. A contender that is in more than one of them is timed once."""
+    times = race({str(id(work)): work for row in rows.values() for work in row.values()}, turns)
+    return {key: {name: times[str(id(work))] for name, work in row.items() if work} for key, row in rows.items()}
+
+
 def ratios(times: Mapping[str, float], names: Sequence[str]) -> list[str]:
     return [f"{times[name] / times['jaxq']:.2f}" if name in times else "-" for name in names]
+
+
+def kernel_in(program: str) -> str:
+    """What a lowered program runs. `use_pallas` leaves to XLA whatever the device's kernel does not take."""
+    return "Pallas" if re.search(r"custom_call @(mosaic_gpu|tpu_custom_call)", program) else "XLA"
 
 
 def print_header(*names: str) -> None:

@@ -24,7 +24,8 @@ class Case(NamedTuple):
     args: tuple
     expected: np.ndarray  # real values in float64, before any output grid
     tolerance: float = 1e-6  # as a share of the largest
-    pallas: bool = False
+    pallas: bool = False  # whether to switch the Pallas kernels on
+    multiplies_float32: bool = False  # and so follows `jax.default_matmul_precision`
 
 
 def case(fn, reference, *operands, **options):
@@ -201,6 +202,7 @@ def integer_product_cases():
             experts,
             (sizes, sizes),
             tolerance=1e-5,
+            multiplies_float32=name == "floats",
         )
         yield f"ragged_dot of {name}", ragged
 
@@ -221,7 +223,8 @@ def weight_only_cases():
             name = f"{np.dtype(x_type)}[{rows}, k] x {dtype}[{layout}]" + f", blocks of {block}" * bool(block)
             x, w = floats(0, (rows, depth), x_type), weights(layout, depth, 262, dtype, block)
             # With many rows an accelerator rounds the weights to the input's type.
-            yield name, product(f"mk,{layout}->mn", x, w, tolerance=float(jnp.finfo(x_type).eps) if rows > 16 else 1e-5)
+            tolerance = float(jnp.finfo(x_type).eps) if rows > 16 else 1e-5
+            yield name, product(f"mk,{layout}->mn", x, w, tolerance=tolerance, multiplies_float32=x_type is f32)
     yield (
         "bfloat16 scales",
         product("mk,nk->mn", floats(0, (2, 576), bf16), with_bfloat16_scales(262, 576), tolerance=1e-5),
@@ -262,7 +265,7 @@ def float_type_cases():
 
 
 def pallas_cases():
-    """Where a device's kernel does not take one of these, XLA does."""
+    """Where a device's kernel does not take one of these, XLA does, and the check says so."""
     for rows, layout, depth, outputs, dtype, block in [
         (1, "nk", 576, 1536, qint4, 32),
         (17, "nk", 1536, 576, quint4, 96),
@@ -273,11 +276,11 @@ def pallas_cases():
     ]:
         x, w = floats(0, (rows, depth), bf16), weights(layout, depth, outputs, dtype, block)
         yield (
-            f"Pallas, bfloat16[{rows}, k] x {dtype}[{layout}], blocks of {block}",
+            f"use_pallas, bfloat16[{rows}, k] x {dtype}[{layout}], blocks of {block}",
             product(f"mk,{layout}->mn", x, w, tolerance=1e-5, pallas=True),
         )
     x, w = floats(0, (3, 512), bf16), with_bfloat16_scales(128, 512)
-    yield "Pallas, qint4[nk] with bfloat16 scales", product("mk,nk->mn", x, w, tolerance=1e-5, pallas=True)
+    yield "use_pallas, qint4[nk] with bfloat16 scales", product("mk,nk->mn", x, w, tolerance=1e-5, pallas=True)
 
 
 def convolution_cases():
@@ -301,7 +304,8 @@ def convolution_cases():
     yield "conv, 3 channels, int4", conv(tensor(0, (2, 15, 17, 3)), (5, 3, 3, 10), kernel_type=qint4, rhs_dilation=2)
     yield "conv, 1-D, grouped", conv(tensor(0, (2, 31, 6)), (3, 2, 9), groups=3, lhs_dilation=2)
     yield "conv, depthwise", conv(tensor(0, (2, 13, 11, 19), quint8), (3, 3, 1, 19), onto_a_grid, groups=19)
-    yield "conv, weight-only", conv(floats(0, (2, 13, 11, 5)), (3, 3, 5, 7), tolerance=1e-5)
+    weight_only = conv(floats(0, (2, 13, 11, 5)), (3, 3, 5, 7), tolerance=1e-5)
+    yield "conv, weight-only", weight_only._replace(multiplies_float32=True)
 
 
 def gradient_cases():
@@ -312,7 +316,10 @@ def gradient_cases():
         return cotangent @ w.T * (abs(np.rint(x * 64) + 0.5) < 128)
 
     operands = floats(0, (33, 301)), weights("kn", 301, 130, qint4, 32), floats(2, (33, 130))
-    yield "gradient of quantize and matmul", case(jax.grad(loss), gradient, *operands, tolerance=1e-5)
+    yield (
+        "gradient of quantize and matmul",
+        case(jax.grad(loss), gradient, *operands, tolerance=1e-5, multiplies_float32=True),
+    )
 
     def scale_gradient(x, scale):
         scaled, codes = x / scale, np.rint(x / scale)

@@ -121,4 +121,4 @@ def test_products_can_be_exported(platform):
 @only_cuda
 @pytest.mark.parametrize("group", cases.GROUPS[:-1], ids=lambda group: group.__name__)
 def test_a_gpu_that_computes_as_this_device_does_passes_check_device(implementation, group):
-    assert [name for name, case in group() if not check.check(name, case)] == []
+    assert [name for name, case in group() if not check.check(name, case, precisions=[None])] == []
