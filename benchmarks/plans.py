@@ -83,7 +83,7 @@ def call_overhead() -> dict[str, float]:
 
 
 def many_lengths() -> tuple[float, int]:
-    """Seconds to calibrate a causal model on 200 lengths, and how often it is traced."""
+    """Seconds to calibrate a causal model on 200 lengths, padded to powers of two, and how often it is traced."""
     rng, traces = np.random.default_rng(0), []
 
     def model(params: dict[str, Array], x: Array) -> Array:
@@ -92,8 +92,12 @@ def many_lengths() -> tuple[float, int]:
         return jax.nn.dot_product_attention(heads, heads, heads, is_causal=True).reshape(x.shape) @ params["out"]
 
     params = {name: rng.standard_normal((64, 64), np.float32) / 8 for name in ("in", "out")}
-    batches = [rng.standard_normal((2, n, 64), np.float32) for n in rng.permutation(200) + 1]
-    plan, start = jaxq.prepare(model, params, batches[0]), time.perf_counter()
+    batches = []
+    for length in (rng.permutation(200) + 1).tolist():
+        padded = 1 << (length - 1).bit_length()
+        padding = np.broadcast_to(np.arange(padded) >= length, (2, padded))
+        batches.append(jaxq.Batch(rng.standard_normal((2, padded, 64), np.float32), padding=padding))
+    plan, start = jaxq.prepare(model, params, *batches[0].args), time.perf_counter()
     jax.block_until_ready(plan.calibrate(params, batches))
     return time.perf_counter() - start, len(traces)
 

@@ -12,7 +12,7 @@ import jaxq
 from examples import chat
 
 Shaped, bf16 = jax.ShapeDtypeStruct, jnp.bfloat16
-INT4_EXPERTS = jaxq.Recipe(jaxq.Spec(jaxq.qint4, block_size=128), None, experts=True)
+INT4_EXPERTS = jaxq.Recipe(jaxq.Spec(jaxq.qint4, block_size=128), None)
 LAYOUTS = {"[out, in]": "mk,nk->mn", "[in, out]": "mk,kn->mn"}
 # The type of the codes, their block size and the type of their scales.
 FLOAT_FORMATS: dict[str, tuple[Any, int | None, Any]] = {

@@ -7,6 +7,7 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 import onnx
 import onnx_ir as ir
@@ -99,6 +100,8 @@ class Builder:
 
         An op that is not standard starts with its domain and a dot.
         """
+        # The axes in a jaxpr may be NumPy's integers, which onnx_ir does not take.
+        attributes = jax.tree.map(lambda x: x.item() if isinstance(x, np.integer) else x, attributes)
         key = (op, *map(id, inputs), repr(attributes)) if shared else object()
         if key not in self._written:
             domain, _, op = op.rpartition(".")

@@ -142,8 +142,8 @@ def _affine(b: Writer, op: IntegerOp, x: Tensor) -> Tensor:
 
 def _softmax(b: Writer, op: IntegerOp, x: Tensor, mask: Tensor | None = None) -> Tensor:
     if mask is not None:
-        lowest = scalar(np.finfo(FLOAT).min, FLOAT)
-        x = where(b, mask, *((x, lowest) if op.options["kept"] else (lowest, x)))
+        filler = scalar(op.options["filler"], FLOAT)
+        x = where(b, mask, *((x, filler) if op.options["kept"] else (filler, x)))
     axes = op.options["axis"]
     return reductions.softmax(b, x, *axes) if len(axes) == 1 else b.call(lambda x: jax.nn.softmax(x, axes), x)
 

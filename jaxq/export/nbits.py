@@ -76,11 +76,17 @@ def _initializer(operand: ir.Value | None) -> ir.Value | None:
     return stored if stored is not None and stored.const_value is not None and _type(stored).is_integer() else None
 
 
+def _is_made_of_bytes(operand: ir.Value | None) -> bool:
+    """Whether the runtime has integer kernels for this input. It takes one of 16 bits for floats."""
+    source = made_by(operand, "DequantizeLinear")
+    return source is not None and source.inputs[0] is not None and _type(source.inputs[0]).bitwidth == 8
+
+
 def _products(b: Builder) -> Iterator[tuple[ir.Node, _Weight]]:
     """The products that the kernel can take. They include all that the runtime would give it."""
     for product in b.nodes("MatMul", "Gemm"):
         source = made_by(product.inputs[1], "DequantizeLinear")
-        if source is None or made_by(product.inputs[0], "DequantizeLinear"):
+        if source is None or _is_made_of_bytes(product.inputs[0]):
             continue
         codes, scale = _initializer(source.inputs[0]), source.inputs[1]
         if codes is None or scale is None or len(_shape(codes)) != 2 or _type(codes).bitwidth > 8:

@@ -33,7 +33,7 @@ from jaxq.export.tensor import (
     widened,
     wrap,
 )
-from jaxq.model.integer_ops import tie_breaking
+from jaxq.ops.average import tie_breaking
 
 
 class Quantized(NamedTuple):

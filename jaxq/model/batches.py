@@ -82,7 +82,7 @@ def call_of(batch: Any, kwargs: Mapping[str, Any]) -> Partitioned:
     call = partition((batch.args, {**kwargs, **batch.kwargs}), "batches")
     if batch.padding is None:
         return call
-    return Partitioned([*call.arrays, batch.padding], call.structure._replace(padding="marked"))
+    return Partitioned([*call.arrays, batch.padding], call.structure._replace(padding=True))
 
 
 def arrays_in_first_argument(call: Partitioned) -> int:

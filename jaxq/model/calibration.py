@@ -15,10 +15,13 @@ from jaxq.core.progress import progress
 from jaxq.core.warn import warn
 from jaxq.model import qstate, smoothing
 from jaxq.model.background import compiling
+from jaxq.model.coarse_grids import Extremes, Watch, mended_specs
 from jaxq.model.evaluate import Scope, States, Tap, evaluate
 from jaxq.model.factors import Factors
 from jaxq.model.folding import Folder
 from jaxq.model.graph import Value
+from jaxq.model.integer_ops import widest
+from jaxq.model.meshes import in_whole_blocks
 from jaxq.model.mistakes import listed
 from jaxq.model.outliers import Bulk, add_to_bulk, find_outliers
 from jaxq.model.pipeline import Program
@@ -31,6 +34,8 @@ Taps: TypeAlias = Callable[[Program, Any], Sequence[tuple[Site | Value, Tap]]]  
 Observed: TypeAlias = tuple[ObserverState, Bulk]
 
 _CALLS_PER_CACHE = 16  # shapes, beyond which their compiled programs are dropped
+# At 8 bits, normally distributed values get about 16. A shared grid that gives fewer than this is widened.
+_STEPS_FOR_A_TYPICAL_VALUE = 4
 
 
 def calibrate(
@@ -41,7 +46,7 @@ def calibrate(
     folder: Callable[[Any], Folder],
 ) -> tuple[dict[str, Any], dict[str, float]]:
     """`qstate`, and the ranges that are mostly an outlier. `run` is `run_with_taps`, compiled for this model."""
-    arrays, shapes = model.arrays(params), set[Any]()
+    arrays, shapes, extremes = model.arrays(params), set[Any](), list[Extremes]()
     weighted = {path for path, weight in model.weights.items() if weight.spec.method == "weighted"}
     batches = list(batches) if weighted or model.smoothing else batches
 
@@ -51,7 +56,8 @@ def calibrate(
                 run.clear_cache()
                 shapes.clear()
             shapes.add(shape)
-            states = jax.block_until_ready(run(call, params, states, given, taps=taps))
+            states, seen = jax.block_until_ready(run(call, params, states, given, taps=taps))
+            extremes.extend(seen)
         return states
 
     layouts = {
@@ -67,7 +73,7 @@ def calibrate(
     found = {"smoothing": _smoothing(model, arrays, moments, collect)} if model.smoothing else {}
     folded = folder(found)
 
-    states = {name: _fresh(activation) for name, activation in model.activations.items()}
+    states: States = {name: _fresh(activation) for name, activation in model.activations.items()}
     with compiling(qstate.weight_entry, {w: (arrays[p],) for p, w in model.weights.items() if p not in weighted}):
         states = collect("Calibrating", _observer_taps, states, folded.multipliers)
     _check_observed(model, {name: state for name, (state, _) in states.items()})
@@ -81,21 +87,51 @@ def calibrate(
         return jax.block_until_ready(entry)
 
     weights = {path: weight_entry(path) for path in progress(model.weights, "Choosing the weights' ranges")}
-    activations = {
-        name: qstate.activation_entry(states[name][0], spec=a.spec, shared=a.shared)
-        for name, a in model.activations.items()
-    }
-    outliers = find_outliers(model.activations, activations, {name: bulk for name, (_, bulk) in states.items()})
+    activations, outliers = _activations(model, states, extremes)
     return {"weights": weights, "activations": activations, **found}, outliers
+
+
+def _activations(
+    model: PreparedModel, states: States, extremes: list[Extremes]
+) -> tuple[dict[str, qstate.Entry], dict[str, float]]:
+    """The entries, and their outliers. A shared grid with too few codes for its values gets 16 bits, or is left out."""
+
+    def entry(name: str, activation: Activation) -> qstate.Entry:
+        return qstate.activation_entry(states[name][0], spec=activation.spec, shared=activation.shared)
+
+    grids, bulks = dict(model.activations), {name: bulk for name, (_, bulk) in states.items()}
+    entries = {name: entry(name, activation) for name, activation in grids.items()}
+    shared = {name: activation for name, activation in grids.items() if activation.shared}
+    widened = {
+        name: widest(activation.spec)
+        for name, activation in shared.items()
+        if find_outliers({name: activation}, entries, bulks, _STEPS_FOR_A_TYPICAL_VALUE)
+    }
+    for name, spec in (widened | mended_specs({name: a.spec for name, a in shared.items()}, extremes)).items():
+        if spec is None:
+            del grids[name], entries[name]
+        else:
+            grids[name] = grids[name]._replace(spec=spec)
+            entries[name] = entry(name, grids[name])
+    return entries, find_outliers(grids, entries, bulks)
 
 
 def run_with_taps(
     model: PreparedModel, call: Partitioned, params: Partitioned, states: States, given: Any, taps: Taps
-) -> States:
-    """The float model on one batch, for whatever `taps(program, given)` add up."""
+) -> tuple[States, list[Extremes]]:
+    """The float model on one batch, for whatever `taps(program, given)` add up.
+
+    Where the observers of a full-integer model run, the extremes of its values are taken too.
+    """
     program = model.program(params, call)
     placed = {program.observed(at.input if isinstance(at, Site) else at): tap for at, tap in taps(program, given)}
-    return evaluate(program.graph, program.inputs(params.arrays, call), placed, states)[1]
+    inputs = program.inputs(params.arrays, call)
+    if taps is not _observer_taps or not program.flow.grids:
+        return evaluate(program.graph, inputs, placed, states)[1], []
+    watch = Watch(program)
+    placed |= {value: tap._replace(then=placed.get(value)) for value, tap in watch.taps.items()}
+    found = evaluate(program.graph, inputs, placed, states | watch.fresh())[1]
+    return {name: found[name] for name in states}, [watch.extremes(found)]
 
 
 def _smoothing(
@@ -129,7 +165,8 @@ def _observer_taps(program: Program, multipliers: Mapping[str, Array]) -> list[t
         seen, (state, bulk) = x, so_far
         if site.smoothing:
             seen = site.smoothed(x, multipliers[site.smoothing][tuple(scope[counter] for counter in site.layer)])
-        observer = qstate.observer_for(spec, site.activation.of_activation(spec))
+        granularity = site.activation.of_activation(spec)
+        observer, seen = qstate.observer_for(spec, granularity), in_whole_blocks(seen, granularity)
         laid_out = jax.tree.map(lambda leaf, like: leaf.reshape(like.shape), state, observer.init(site.input.shape))
         state = jax.tree.map(lambda leaf, like: leaf.reshape(like.shape), observer.update(laid_out, seen), state)
         return x, (state, add_to_bulk(bulk, seen))

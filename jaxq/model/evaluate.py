@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -22,6 +22,7 @@ class Tap(NamedTuple):
     name: str  # of its state
     layer: tuple[Value, ...]  # counters of scans. The state has a leading axis for each, and `update` gets one entry
     update: Callable[[Array, Any, "Scope"], tuple[Array, Any]]  # from the value and the state, to the new ones
+    then: "Tap | None" = None  # another tap on the same value
 
 
 def evaluate(
@@ -61,10 +62,17 @@ class Scope:
     def _define(self, value: Value, result: Any, states: States) -> States:
         if value in self.replacements:
             result = self.replacements[value](result, self)
-        if (tap := self.taps.get(value)) is not None and tap.name in states:
-            result, states = self._tapped(tap, result, states)
+        for tap in self._taps_on(value):
+            if tap.name in states:
+                result, states = self._tapped(tap, result, states)
         self.values[value] = result
         return states
+
+    def _taps_on(self, value: Value) -> Iterator[Tap]:
+        tap = self.taps.get(value)
+        while tap is not None:
+            yield tap
+            tap = tap.then
 
     def _results(self, node: Node, states: States) -> tuple[list[Any], States]:
         inputs = [self[value] for value in node.inputs]
@@ -73,7 +81,7 @@ class Scope:
         # A loop carries only the states that it changes.
         inside = [inner for region in node.regions for inner in region.regions()]
         values = (v for region in inside for made in (region.inputs, *(n.outputs for n in region.nodes)) for v in made)
-        names = {self.taps[value].name for value in values if value in self.taps and value not in node.outputs}
+        names = {tap.name for value in values if value not in node.outputs for tap in self._taps_on(value)}
         own = {name: state for name, state in states.items() if name in names}
         if node.op in control_flow.RUN:
             results, own = control_flow.RUN[node.op](node, inputs, own, self.run)

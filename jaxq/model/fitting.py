@@ -57,8 +57,8 @@ def for_qmodel(model: PreparedModel, qmodel: Any) -> PreparedModel:
 def _fitted(model: PreparedModel, weights: Mapping[str, Scales], grids: Mapping[str, Scales]) -> PreparedModel:
     if not weights and not model.given:
         return model  # A tree with nothing quantized in it is a mistake, which validation reports.
-    own_weights = {path: Scales(weight.spec.dtype, weight.counts) for path, weight in model.weights.items()}
-    own_grids = {name: Scales(a.spec.dtype, a.stack + a.counts) for name, a in model.activations.items()}
+    own_weights = {path: Scales.of_weight(weight) for path, weight in model.weights.items()}
+    own_grids = {name: Scales.of_activation(each) for name, each in model.activations.items()}
     stored = Stored(
         left_out=frozenset(own_weights.keys() - weights.keys()),
         weights={path: scales for path, scales in weights.items() if scales != own_weights.get(path)},

@@ -1,63 +1,68 @@
 """Weights that are QTensors in `params` already, as a loaded checkpoint has them. To `fn` they look like floats."""
 
 import collections
-from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING, Any
+import traceback
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxq.core.qtensor import QTensor, order_of, stored_codes
+from jaxq.core.arguments import as_qtensor
+from jaxq.core.checks import is_tracer
+from jaxq.core.qtensor import QTensor, stored_codes
 from jaxq.core.sizes import is_symbolic
-from jaxq.core.warn import warn
-from jaxq.model.mistakes import listed
+from jaxq.model.moves import View
+from jaxq.model.origins import find_origins
+from jaxq.model.passes.import_jaxpr import import_jaxpr
+from jaxq.model.passes.recognise import recognise
 from jaxq.model.state import state_paths
+from jaxq.model.trace import trace
 from jaxq.model.trees import Partitioned, is_qtensor, partition, path_of
 
-if TYPE_CHECKING:
-    from jaxq.model.prepared import PreparedModel
+
+def partition_params(fn: Callable[..., Any], params: Any, call: Partitioned) -> Partitioned:
+    """Each QTensor that is a weight counts as one array, unless `fn` is written for QTensors and needs their leaves."""
+    as_leaves = partition(params, "params")
+    tensors = [path_of(keys) for keys, x in jax.tree.leaves_with_path(params, is_qtensor) if is_qtensor(x)]
+    state = frozenset(state_paths(as_leaves.structure) if tensors else ())
+    if not (given := {path for path in tensors if f"{path}/int_repr" not in state}):
+        return as_leaves
+    whole = partition(params, "params", given)
+    return as_leaves if _is_written_for_qtensors(fn, whole, call, given, state) else whole
 
 
-def as_floats_or_tensors(params: Any, prepare: Callable[[Collection[str]], "PreparedModel"]) -> "PreparedModel":
-    """`prepare` takes the paths whose QTensors `fn` is to see as floats. A function may also be written for QTensors.
-
-    One that runs either way, as `x @ w` does, keeps getting plain integer tensors as they are, since the layout of
-    the models that were saved from it depends on that.
-    """
-    tensors = {path_of(keys): x for keys, x in jax.tree.leaves_with_path(params, is_qtensor) if is_qtensor(x)}
-    state = state_paths(partition(params, "params").structure) if tensors else ()
-    if not (given := [path for path in tensors if f"{path}/int_repr" not in state]):
-        return prepare(())
-    first, second = ([], given) if all(_is_plain(tensors[path]) for path in given) else (given, [])
+def _is_written_for_qtensors(
+    fn: Callable[..., Any], params: Partitioned, call: Partitioned, given: set[str], state: frozenset[str]
+) -> bool:
+    """Whether `fn` hands a `given` weight to one of jaxq's ops, or reads an attribute that only a QTensor has."""
     try:
-        model = prepare(first)
-    except Exception as error:  # whatever fn raises when it gets the other kind
-        try:
-            return prepare(second)
-        except Exception:
-            if "QTensor" in str(error):  # then the second error is the one that tells what is wrong
-                raise
+        graph = import_jaxpr(trace(fn, as_floats(params, call), call, state).jaxpr)
+    except AttributeError as error:
+        if is_tracer(error.obj) and hasattr(QTensor, error.name or ""):
+            return True
         raise
-    if missed := [] if first else _with_activations(prepare, given):
-        warn(
-            f"fn multiplies the QTensors {listed(missed)} itself, so the recipe leaves their activations in float. "
-            "To have it quantize those too, write jnp.matmul or jnp.einsum in place of `@`."
-        )
-    return model
+    except TypeError as error:
+        # Ops such as `dequantize` refuse a float array, all in this one function.
+        if any(frame.f_code is as_qtensor.__code__ for frame, _ in traceback.walk_tb(error.__traceback__)):
+            return True
+        dtype = float_type(params, call)
+        error.add_note(f"fn saw the QTensors of params as {dtype}, like most of its other floats. It may cast them.")
+        raise
+    # Ops such as `matmul` take a float array too, so the graph has to show that they got one.
+    paths = dict(zip(graph.inputs, params.structure.paths()))
+    recognise(graph, graph.inputs[len(paths) :])
+    origins = find_origins(graph, paths)
+    read = (origins.get(value) for node in graph.walk() if node.in_jaxq_op for value in node.inputs)
+    return any(isinstance(origin, View) and origin.path in given for origin in read)
 
 
-def _with_activations(prepare: Callable[[Collection[str]], "PreparedModel"], given: list[str]) -> list[str]:
-    """The tensors whose activations the recipe would quantize, if `fn` saw them as floats."""
-    try:
-        uses = prepare(given).uses
-    except Exception:
-        return []
-    return [path for path in given if any(uses.get(path, ()))]
-
-
-def _is_plain(q: QTensor) -> bool:
-    return q.dtype.is_integer and q.scale_dtype == jnp.float32 and order_of(q) is None
+def as_floats(params: Partitioned, call: Partitioned) -> Partitioned:
+    """`params` as `fn` sees them."""
+    dtype = float_type(params, call)
+    floats = [traced_in_place_of(x, jax.ShapeDtypeStruct(x.shape, dtype)) for x in params.arrays]
+    return Partitioned(floats, params.structure)
 
 
 def float_type(params: Partitioned, call: Partitioned) -> Any:

@@ -87,7 +87,7 @@ class Node:
     primitive: Any = None  # with `params` and `context`, the JAX equation that the node came from
     params: dict[str, Any] = dataclasses.field(default_factory=dict)
     context: Any = None
-    call: Any = None  # equal for nodes that came from one call of one function
+    in_jaxq_op: bool = False  # whether the model made it by calling one of jaxq's own ops
     sources: tuple[Any, ...] = ()  # JAX's records of the line that made it, and of the calls around that
 
     @property

@@ -15,6 +15,8 @@ from jaxq.model.background import compiling
 from jaxq.model.evaluate import evaluate
 from jaxq.model.folding import Folder, vectors
 from jaxq.model.given import traced_in_place_of
+from jaxq.model.migration import migrated
+from jaxq.model.nan_results import with_nan
 from jaxq.model.pipeline import Program
 from jaxq.model.prepared import PreparedModel
 from jaxq.model.qstate import converted_activation, converted_weight
@@ -59,10 +61,8 @@ def _run(program: Program, qmodel: Any, call: Partitioned) -> list[Any]:
     with carriers_are_leaves(True):
         qmodel = jax.tree.map(lax.optimization_barrier, qmodel)
     quantized, stored = program.converted(qmodel)
-    outputs, _ = evaluate(
-        quantized.graph, stored | program.arguments(call), replacements=rounded_products(quantized.graph)
-    )
-    return outputs
+    graph = quantized.graph
+    return evaluate(graph, stored | program.arguments(call), replacements=rounded_products(graph))[0]
 
 
 def _result(program: Program, outputs: list[Any], keep_carriers: bool) -> Partitioned:
@@ -79,13 +79,28 @@ def apply(
     model = fitting.for_qstate(model, qstate)
     params = validation.checked_params(model, params)
     program = model.program(params, call)
-    outputs = _run(program, convert(model, params, qstate, Folder(model, vectors(program, params), qstate)), call)
+    folder = Folder(model, vectors(program, params), qstate)
+    outputs = _run(program, convert(model, *_frozen(program, params, qstate), folder), call)
+    # What `convert` would refuse gives NaN here, so that a run that diverged shows in its loss.
+    outputs = with_nan(program, outputs, params, call, validation.must_be_finite(model, params, qstate, folder.vectors))
     # State that is handed on must keep the floats that train.
     floats = dict(zip(program.parameters.values(), params.arrays))
     return _result(program, [floats.get(*pair) for pair in zip(program.graph.outputs, outputs)], keep_carriers)
 
 
+def _frozen(program: Program, params: Partitioned, qstate: Any) -> tuple[Partitioned, Any]:
+    """With no gradient for the weights whose `stop_gradient` was moved ahead of folding, nor for their scales."""
+
+    def stopped(path: str, tree: Any) -> Any:
+        return lax.stop_gradient(tree) if path in program.flow.frozen else tree
+
+    weights = {path: stopped(path, entry) for path, entry in qstate["weights"].items()}
+    arrays = list(map(stopped, program.parameters, params.arrays))
+    return Partitioned(arrays, params.structure), {**qstate, "weights": weights}
+
+
 def infer(model: PreparedModel, call: Partitioned, qmodel: Any, keep_carriers: bool) -> Partitioned:
+    qmodel = migrated(model, qmodel)
     program = program_of_converted(model, call, qmodel)
     return _result(program, _run(program, qmodel, call), keep_carriers)
 

@@ -8,18 +8,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
-from jaxq.core.qparams import QParams, from_grid
+from jaxq.core.qparams import QParams
 from jaxq.core.qtensor import QTensor, assemble, codes_of, grid_of
 from jaxq.core.real import real
-from jaxq.model.integer_ops import IntegerOp, tie_breaking
+from jaxq.model.integer_ops import IntegerOp
 from jaxq.ops.activations import hardtanh, leaky_relu, relu
 from jaxq.ops.arithmetic import add, add_relu, mul, sub
 from jaxq.ops.concatenate import concatenate
 from jaxq.ops.elementwise import elementwise, softmax
 from jaxq.ops.pad import pad
 from jaxq.ops.pooling import avg_pool, max_pool, mean
+from jaxq.ops.quantize import quantize
 from jaxq.ops.resize import resize
 
 _FUNCTIONS: dict[str, Callable[[Array], Array]] = {
@@ -72,18 +73,13 @@ def _masked(q: QTensor, kept: Array, factor: float = 1) -> QTensor:
     return assemble(codes, grid._replace(scale=grid.scale * np.float32(factor)), jnp.where(kept, real(q) * factor, 0))
 
 
-def _averaged(q: QTensor, average: Callable[[QParams], QTensor]) -> QTensor:
-    result = average(from_grid(tie_breaking(grid_of(q))))
-    return assemble(codes_of(result), grid_of(q), real(result))
-
-
 def _softmax(op: IntegerOp, out: QParams | None, q: QTensor, mask: Array | None = None) -> Any:
-    if mask is not None:
-        # In float, a row with nothing left is all one huge number, and so comes out uniform.
-        mask = jnp.broadcast_to(mask == op.options["kept"], q.shape)
-        has_any = mask.any(op.options["axis"], keepdims=True)
-        q, mask = _masked(q, has_any), mask | ~has_any
-    return softmax(q, op.options["axis"], out, where=mask)
+    if mask is None:
+        return softmax(q, op.options["axis"], out)
+    scores = jnp.where(mask == op.options["kept"], real(q), np.float32(op.options["filler"]))
+    # Between barriers, its sum is taken in the same order whatever surrounds it.
+    shares = lax.optimization_barrier(jax.nn.softmax(lax.optimization_barrier(scores), op.options["axis"]))
+    return shares if out is None else quantize(shares, out)
 
 
 def _concatenate(op: IntegerOp, out: QParams | None, *parts: QTensor) -> QTensor:
@@ -107,9 +103,9 @@ _KINDS: dict[str, Callable[..., Any]] = {
     "elementwise": lambda op, out, q: elementwise(_FUNCTIONS[op.options["function"]], q, out),
     "softmax": _softmax,
     "max_pool": lambda op, out, q: max_pool(q, **op.options),
-    "avg_pool": lambda op, _, q: _averaged(q, lambda out: avg_pool(q, **op.options, out_scale=out)),
+    "avg_pool": lambda op, out, q: avg_pool(q, **op.options, ties="away"),
     "mean": lambda op, out, q: mean(q, **op.options, out_scale=out),
-    "resize": lambda op, _, q: _averaged(q, lambda out: resize(q, op.results[0].shape, "linear", out, **op.options)),
+    "resize": lambda op, out, q: resize(q, op.results[0].shape, "linear", **op.options, ties="away"),
     "pad": lambda op, out, q: pad(q, **op.options),
     "concatenate": _concatenate,
     "join": _concatenate,

@@ -4,13 +4,13 @@ import dataclasses
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxq.core.granularity import Shape
-from jaxq.core.grid import Grid
+from jaxq.core.qtype import QType
 from jaxq.model.graph import Graph, Node, Value
 from jaxq.model.moves import View
+from jaxq.model.reasons import Reason
 from jaxq.model.recipe import Spec
 from jaxq.model.sites import Site
 
@@ -97,6 +97,7 @@ class IntegerOp:
     name: str = ""  # shape ops have none
     layers: Layers = dataclasses.field(default_factory=Layers)
     grid: SharedGrid | None = None  # None if it hands on its operand's, or gives floats
+    stays_float: Reason | None = None  # set if codes would change its values or its gradient
 
     @property
     def outputs(self) -> list[Value]:
@@ -105,6 +106,10 @@ class IntegerOp:
     @property
     def keeps_grid(self) -> bool:
         return self.kind in ("move", "clamp", "max_pool", "avg_pool", "resize", "pad", "dropout", "join")
+
+    @property
+    def can_give_floats(self) -> bool:
+        return self.kind in ("product", "add", "sub", "mul", "affine", "elementwise", "softmax")
 
 
 @dataclasses.dataclass
@@ -115,6 +120,8 @@ class Dataflow:
     grids: dict[Value, SharedGrid] = dataclasses.field(default_factory=dict)  # of each value that is held as codes
     entries: set[Value] = dataclasses.field(default_factory=set)  # those that are quantized from floats
     names: list[str] = dataclasses.field(default_factory=list)  # all that rules can match, besides the products
+    unrounded: set[Value] = dataclasses.field(default_factory=set)  # what float ops must read as it was computed
+    frozen: set[str] = dataclasses.field(default_factory=set)  # weights whose `stop_gradient` comes before folding
 
     def distinct_grids(self) -> list[SharedGrid]:
         return list(dict.fromkeys(self.grids.values()))
@@ -131,11 +138,18 @@ class Dataflow:
         }
 
 
-def tie_breaking(grid: Grid) -> Grid:
-    """The grid to round a mean of its own codes with. Many such means are ties, which a runtime's float sum would break
-    at random. A scale that is a shade finer sends them all away from zero.
-    """
-    return grid._replace(scale=grid.scale * np.float32(1 - 2.0 ** -(grid.dtype.bits + 6)))
+def widest(spec: Spec) -> Spec:
+    """What calibration gives a value for which `spec` has too few codes."""
+    return dataclasses.replace(spec, dtype=QType(16, spec.dtype.signed, spec.dtype.narrow), method="minmax")
+
+
+def input_key(op: str, operand: int) -> str:
+    """The name of the grid of a value that comes from floats, after the first op that reads it."""
+    return f"{op}/input" + f"#{operand + 1}" * (operand > 0)
+
+
+def output_key(op: str) -> str:
+    return f"{op}/output"
 
 
 def bias_key(site: str) -> str:

@@ -22,7 +22,7 @@ def quantize_language_model(
 
     `batches` are as in `calibrate`, and the first is the example. `recipe` has the types and rules. It adds:
 
-    - Experts are quantized, and an embedding that is also the output layer is int8 and weight-only.
+    - An embedding that is also the output layer is int8 and weight-only.
     - Weights under 8 bits get weighted ranges in place of the default method, and quantized activations are smoothed.
     - GPTQ is sequential if any weights have under 8 bits, or any activations are static.
     - Where a static range is still mostly one outlier, the activation stays in float: at a tenth of the sites at most.
@@ -45,9 +45,9 @@ def quantize_language_model(
         return dataclasses.replace(plan, _kwargs={})  # a batch's keywords are its own
 
     rules = [(glob, own and _improved(own)) for glob, own in recipe.rules]
-    plan = prepared(dataclasses.replace(_improved(recipe), rules=tuple(rules), experts=True))
+    plan = prepared(dataclasses.replace(_improved(recipe), rules=tuple(rules)))
     found = plan._params(params)
-    calls = list(plan._calls(found, batches, {}))
+    calls = list(plan._calls(batches, {}))
     program = plan._model.program(found, calls[0])
     # By the arrays, since a plan does not tie two keys if it smooths one of them.
     arrays = plan._model.arrays(found)

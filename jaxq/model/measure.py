@@ -114,7 +114,7 @@ def measure(
         )
         if (found := score(outputs)) is not None:
             scores[rows[-1].site] = found
-    in_float = in_float_of(program, program.converted(qmodel)[0].in_float, model.tied, model.tables)
+    in_float = in_float_of(program, program.converted(qmodel)[0].in_float, model.tied, model.tables, model.in_float)
     skipped = tuple(entry.skipped() for entry in in_float)
     sizes = size_of(qmodel), size_of(params)
     return Report(tuple(rows), skipped, output_sqnr(quantized), *sizes, score(quantized), float_score, scores)

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ from jaxq.core.warn import warn
 from jaxq.model.trees import Partitioned, path_of
 
 _RETRACES = 4  # values of one Python number, each of which compiled the model
+_MANY_SHAPES = 32  # of batches, each of which compiled the model
 
 
 def _parameters(fn: Callable[..., Any]) -> list[inspect.Parameter]:
@@ -65,6 +66,20 @@ def warn_of_lost_padding(masks: dict[str, Any]) -> None:
             f"Any padding counts as data at {listed([name for name, mask in masks.items() if mask == op])}, because "
             f"{cause}. If padding reaches these sites, calibrate on batches that have none."
         )
+
+
+def warn_of_many_shapes(calls: Iterable[Partitioned]) -> Iterator[Partitioned]:
+    """Hands on `calls` one at a time, so that the warning comes while there is still time to save."""
+    seen = set()
+    for call in calls:
+        if (shapes := tuple(x.shape for x in call.arrays)) not in seen:
+            seen.add(shapes)
+            if len(seen) == _MANY_SHAPES:
+                warn(
+                    "The batches have many shapes, and the model is compiled for each. Pad them to a few lengths as "
+                    "the model expects, and mark the padding with jaxq.Batch(x, padding=...)."
+                )
+        yield call
 
 
 @dataclasses.dataclass

@@ -32,9 +32,9 @@ def add_to_bulk(bulk: Bulk, x: Array) -> Bulk:
 
 
 def find_outliers(
-    activations: Mapping[str, Activation], entries: Mapping[str, Entry], bulks: Mapping[str, Bulk]
+    activations: Mapping[str, Activation], entries: Mapping[str, Entry], bulks: Mapping[str, Bulk], steps: int = 1
 ) -> dict[str, float]:
-    """By the report's name, worst first: the range over a typical value, where such a value gets less than one step."""
+    """By the report's name, worst first: the range over a typical value, where that gets fewer than `steps` steps."""
     found = {}
     for name, activation in activations.items():
         leaves = [checks.readable(leaf, wait=True) for leaf in (entries[name]["log_scale"], *bulks[name])]
@@ -45,15 +45,16 @@ def find_outliers(
         top = 2 ** (dtype.bits - 1) if dtype.is_integer else element.largest
         for layer in (layer for layer in activation.layers() if roots[layer]):
             ratio = top * float(np.exp(log_scale[layer])) / float(roots[layer] / count[layer]) ** 2
-            if ratio > max(top / element.finest, _LEAST_RATIO):
+            if ratio * steps > max(top / element.finest, _LEAST_RATIO):
                 found[row_name(name, layer)] = ratio
     return dict(sorted(found.items(), key=lambda item: -item[1]))
 
 
-def warn_of_outliers(outliers: Mapping[str, float]) -> None:
+def warn_of_outliers(outliers: Mapping[str, float], can_smooth: bool = True) -> None:
     if outliers:
+        advice = "Pass smooth=True to the Recipe, or add" if can_smooth else "Add"
         sites = listed([f"{name} ({ratio:,.0f} times)" for name, ratio in outliers.items()])
         warn(
             f"The calibrated range is mostly one outlier, so that typical values round to a code or two, at {sites}. "
-            "Pass smooth=True to the Recipe, or add rules that make these activations dynamic or leave them in float."
+            f"{advice} rules that make these activations dynamic or leave them in float."
         )

@@ -15,7 +15,7 @@ from jaxq.model.moves import View
 from jaxq.model.origins import Origin, find_origins
 from jaxq.model.passes.assign import Assignment, assign_quantizers
 from jaxq.model.passes.full_integer import pass_codes
-from jaxq.model.passes.group_experts import group_experts, name_the_fix
+from jaxq.model.passes.group_experts import group_experts
 from jaxq.model.passes.hand_back import hand_back
 from jaxq.model.passes.import_jaxpr import import_jaxpr
 from jaxq.model.passes.insert import QuantizedGraph, insert_conversions
@@ -24,7 +24,7 @@ from jaxq.model.passes.recognise import recognise
 from jaxq.model.passes.smooth import only_multiplied, smooth
 from jaxq.model.passes.unfuse import unfuse
 from jaxq.model.reasons import InFloat
-from jaxq.model.recipe import Recipe, matches
+from jaxq.model.recipe import Recipe
 from jaxq.model.sites import Activation, Site
 from jaxq.model.state import state_paths
 from jaxq.model.stored import Stored
@@ -40,7 +40,6 @@ class Program(NamedTuple):
     graph: Graph
     parameters: dict[str, Value]  # by path. The graph's first inputs: those of params, then layers stored apart
     result: Structure
-    in_float: list[InFloat]
     state: frozenset[str]  # the paths that are never weights
     lost_updates: list[tuple[int, str]]  # what fn changed and did not return: (0 for params or 1, path)
     flow: Dataflow
@@ -52,6 +51,10 @@ class Program(NamedTuple):
     @property
     def sites(self) -> list[Site]:
         return self.assigned.sites
+
+    @property
+    def in_float(self) -> list[InFloat]:
+        return self.assigned.in_float
 
     @property
     def candidates(self) -> list[tuple[str, str]]:
@@ -129,29 +132,25 @@ def build(
     paths = dict(zip(graph.inputs, params.structure.paths()))
     arguments = graph.inputs[len(paths) :]
     recognise(graph, arguments, will_fold=recipe.full_integer)
-    unfuse(graph, find_origins(graph, paths))
+    unfuse(graph, find_origins(graph, paths), recipe, stored)
     origins = find_origins(graph, paths)
     updated, lost = _take_updates(graph, traced, origins, paths)
     if state is None:
-        # A rule that leaves state in float has already told the two apart, and the plan stays as it was with it.
-        ruled = [glob for glob, chosen in recipe.rules if chosen is None]
-        found = state_paths(params.structure, updated)
-        state = frozenset(path for path in found if not any(matches(glob, path, path) for glob in ruled))
-    float_experts = group_experts(graph, origins, recipe, state, given)
+        state = frozenset(state_paths(params.structure, updated))
+    float_experts = group_experts(graph, origins, recipe, state, given, stored)
     origins = find_origins(graph, paths)
-    assigned = assign_quantizers(graph, origins, recipe, state, known or {}, given, stored)
+    assigned = assign_quantizers(graph, origins, recipe, state, known or {}, given, stored, float_experts)
     parameters = {path: value for value, path in paths.items()}
     parameters |= {path: layer.value for path, layer in assigned.apart.items()}
     graph.inputs = [*parameters.values(), *arguments]
     multiplied = only_multiplied(graph, origins)
-    smooth(assigned.sites, multiplied if smoothed is None else multiplied & smoothed)
+    smooth(graph, assigned.sites, multiplied if smoothed is None else multiplied & smoothed)
     flow = Dataflow()
     if recipe.full_integer:
         varying = arguments + [parameters[path] for path in updated]
         flow = pass_codes(graph, varying, origins, recipe, assigned, stored.grid_types())
-    in_float = name_the_fix(graph, assigned, float_experts)
-    lookups = {path: found for path, found in find_lookups(graph, origins, float_experts).items() if path not in state}
-    return Program(graph, parameters, traced.result, in_float, state, lost, flow, lookups, multiplied, assigned)
+    lookups = {path: x for path, x in find_lookups(graph, origins).items() if path not in (*state, *float_experts)}
+    return Program(graph, parameters, traced.result, state, lost, flow, lookups, multiplied, assigned)
 
 
 def with_padding(program: Program, call: Partitioned) -> Program:
@@ -159,9 +158,8 @@ def with_padding(program: Program, call: Partitioned) -> Program:
     arguments, names = program.graph.inputs[len(program.parameters) :], program.inputs_and_grids()
     marked = arguments[: arrays_in_first_argument(call)]
     graph, padding = follow_padding(program.graph, marked, [*names, *program.graph.outputs])
-    if call.structure.padding == "marked":
-        data = depending_on(program.graph, arguments)
-        warn_of_lost_padding({name: padding.masks.get(value) for value, name in names.items() if value in data})
+    data = depending_on(program.graph, arguments)
+    warn_of_lost_padding({name: padding.masks.get(value) for value, name in names.items() if value in data})
     return program._replace(graph=graph, padding=padding)
 
 

@@ -13,9 +13,8 @@ from jaxq.core.grad_carrier import carriers_are_leaves
 from jaxq.core.qtype import qint8
 from jaxq.model import calibration, fitting, folding, gptq, inference, measure, search, validation
 from jaxq.model.batches import Batch, call_of, iterable, listed_calls, refuse_batch
-from jaxq.model.buckets import in_buckets, summary
-from jaxq.model.given import as_floats_or_tensors
-from jaxq.model.mistakes import CallWatcher, takes
+from jaxq.model.given import partition_params
+from jaxq.model.mistakes import CallWatcher, takes, warn_of_many_shapes
 from jaxq.model.outliers import warn_of_outliers
 from jaxq.model.prepared import PreparedModel, prepare_model
 from jaxq.model.recipe import Recipe, Spec
@@ -49,9 +48,7 @@ def prepare(fn: Callable[..., Any], params: Any, /, *args: Any, recipe: Recipe =
     if any(isinstance(arg, Recipe) for arg in args):
         raise TypeError("A Recipe was given among fn's arguments. Pass it by keyword: recipe=recipe.")
     call = _call(args, kwargs)
-    model = as_floats_or_tensors(
-        params, lambda given: prepare_model(fn, recipe, partition(params, "params", given), call)
-    )
+    model = prepare_model(fn, recipe, partition_params(fn, params, call), call)
     return Plan(model, kwargs, CallWatcher.of_example(fn, args, kwargs))
 
 
@@ -110,8 +107,8 @@ class Plan:
         `smooth` and `method="weighted"` need any.
         """
         found = self._params(params)
-        qstate, outliers = self._calibrate(found, self._calls(found, batches, kwargs))
-        warn_of_outliers(outliers)
+        qstate, outliers = self._calibrate(found, self._calls(batches, kwargs))
+        warn_of_outliers(outliers, can_smooth=not self.recipe.full_integer)
         return qstate
 
     def apply(self, params: Any, qstate: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -212,10 +209,10 @@ class Plan:
         own = [not self._passes_on(name) and bool(kwargs.pop(name, False)) for name in ("sequential", "keep_zeros")]
         plan = self._fitted(qstate)
         found = plan._params(params)
-        return plan._gptq(found, qstate, listed_calls(plan._calls(found, batches, kwargs)), *own)
+        return plan._gptq(found, qstate, listed_calls(plan._calls(batches, kwargs)), *own)
 
     def _fitted(self, qstate: Any) -> "Plan":
-        """The plan that quantizes what `qstate` has entries for. That is this one, unless `qstate` is older."""
+        """The plan that quantizes what `qstate` has entries for. Usually that is this one."""
         model = fitting.for_qstate(self._model, qstate)
         if model is self._model:
             return self
@@ -248,9 +245,8 @@ class Plan:
     def _params(self, params: Any) -> Partitioned:
         return validation.checked_params(self._model, partition(params, "params", self._model.given))
 
-    def _calls(self, params: Partitioned, batches: Iterable[Any], kwargs: dict[str, Any]) -> Iterator[Partitioned]:
-        calls = (call_of(batch, self._kwargs | kwargs) for batch in iterable(batches))
-        return in_buckets(calls, functools.partial(summary, self._model, params))
+    def _calls(self, batches: Iterable[Any], kwargs: dict[str, Any]) -> Iterator[Partitioned]:
+        return warn_of_many_shapes(call_of(batch, self._kwargs | kwargs) for batch in iterable(batches))
 
     def _run(self, fn: Callable[..., Partitioned], call: Partitioned, *state: Any) -> Any:
         with carriers_are_leaves(True):

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import jax
@@ -14,8 +14,9 @@ from jaxq.core.granularity import Shape
 from jaxq.core.qtensor import QTensor
 from jaxq.core.qtype import QType
 from jaxq.model import mistakes, pipeline, printing
-from jaxq.model.given import float_type, traced_in_place_of
+from jaxq.model.given import as_floats, traced_in_place_of
 from jaxq.model.integer_ops import FoldLayout, bias_key, smoothing_key
+from jaxq.model.mostly_float import warn_if_mostly_float
 from jaxq.model.moves import View
 from jaxq.model.pipeline import Program
 from jaxq.model.qstate import converted_weight
@@ -162,31 +163,26 @@ def _prepared(
     stored: Stored,
 ) -> PreparedModel:
     paths = params.structure.paths()
+    with carriers_are_leaves(False):
+        example_params = jax.eval_shape(lambda params: params, params)
     with carriers_are_leaves(True):
-        example_params, example = jax.eval_shape(lambda *trees: trees, params, call)
+        example = jax.eval_shape(lambda call: call, call)
     given = {path: x for path, x in zip(paths, params.arrays) if isinstance(x, QTensor)}
     if given and recipe.full_integer:
-        raise ValueError(f"full_integer folds into float weights, but {min(given)!r} is a QTensor. Dequantize it.")
-    dtype, types = float_type(params, call), {path: q.dtype for path, q in given.items()}
-    floats = [traced_in_place_of(x, jax.ShapeDtypeStruct(x.shape, dtype)) for x in params.arrays]
-    try:
-        program = pipeline.build(fn, recipe, params := Partitioned(floats, params.structure), call, types, stored)
-    except TypeError as error:
-        if given:
-            error.add_note(
-                f"fn saw the QTensors of params as {dtype}, like most of its other floats. It may cast them."
-            )
-        raise
-    candidates = program.candidates + [(name, name) for name in program.flow.names]
-    weights = choose_tables({path: x for path, x in program.lookups.items() if path not in given}, recipe, candidates)
-    weights = {path: weight for path, weight in weights.items() if path not in stored.left_out}
-    multiplied = {path for _, path in program.candidates}
-    tables = (*weights, *(path for path in program.lookups if path in given and path not in multiplied))
-    if stored == AS_PLANNED:  # The recipe and fn were checked when the plan was made.
-        _check_candidates(program, recipe, candidates, bool(tables))
-        mistakes.warn_of_lost_updates(fn, call, program.lost_updates)
+        raise ValueError(
+            f"full_integer folds into float weights, but {min(given)!r} is a QTensor. Dequantize it in params, or "
+            "multiply it with jaxq.matmul, which the plan then runs as it is."
+        )
+    params, types = as_floats(params, call), {path: q.dtype for path, q in given.items()}
+    program = pipeline.build(fn, recipe, params, call, types, stored)
+    weights: dict[str, Weight] = {}
     for site in (site for site in program.sites if site.view.path not in given):
         weights.setdefault(site.view.path, site.stored)
+    multiplied = {path for _, path in program.candidates}
+    lookups = {path: lookup for path, lookup in program.lookups.items() if path not in multiplied}
+    float_lookups = {path: lookup for path, lookup in lookups.items() if path not in given}
+    chosen, impossible = choose_tables(float_lookups, recipe, _tied(same_array, weights, program), stored)
+    weights, tables = chosen | weights, (*chosen, *(path for path in lookups if path in given))
     _check_shared_weights(program, weights)
 
     folds = program.flow.folds()
@@ -203,7 +199,8 @@ def _prepared(
     sites = [op.name for op in program.flow.ops if op.name] or [site.name for site in program.sites]
     apart = program.assigned.apart
     dequantized = {entry.site for entry in quantized.in_float}
-    return PreparedModel(
+    in_float = in_float_of(program, quantized.in_float, tied, tables, impossible)
+    model = PreparedModel(
         recipe,
         printing.fingerprint(program.graph),
         stored,
@@ -220,7 +217,7 @@ def _prepared(
         tuple(name for name in (*tables, *sites) if name not in dequantized),
         _uses(program),
         tables,
-        in_float_of(program, quantized.in_float, tied, tables),
+        in_float,
         program.state,
         holds_qtensor(program.result.skeleton()),
         printing.as_text(quantized.graph, names),
@@ -233,16 +230,30 @@ def _prepared(
         smoothing,
         {path: (view, layer) for path, (view, layer, _) in apart.items()},
     )
+    if stored == AS_PLANNED:  # Otherwise the recipe and fn were checked when the plan was made.
+        _check_candidates(program, recipe, bool(tables) or holds_qtensor(params.structure.skeleton()))
+        mistakes.warn_of_lost_updates(fn, call, program.lost_updates)
+        warn_if_mostly_float(model, program.candidates)
+    return model
 
 
 def in_float_of(
-    program: Program, dequantized: list[InFloat], tied: dict[str, str], tables: Collection[str]
+    program: Program,
+    dequantized: list[InFloat],
+    tied: dict[str, str],
+    tables: Collection[str],
+    planned: Iterable[InFloat],
 ) -> tuple[InFloat, ...]:
-    """All that stays in float, once the last pass has named the `dequantized` sites."""
+    """All that stays in float, once the last pass has named the `dequantized` sites.
+
+    `planned` names, among others, the tables that a rule asked for in vain.
+    """
+    scattered = {entry.site: entry for entry in planned if entry.reason is Reason.SCATTERED}
 
     def retold(entry: InFloat) -> InFloat:
-        is_tied_table = entry.reason in (Reason.LOOKED_UP, Reason.EXPERTS) and entry.site in tied
-        return InFloat(entry.site, Reason.LOOKED_UP_TIED, (tied[entry.site],)) if is_tied_table else entry
+        if entry.site in tied and entry.site in program.lookups:
+            return InFloat(entry.site, Reason.LOOKED_UP_TIED, (tied[entry.site],))
+        return scattered.get(entry.site, entry) if entry.reason is Reason.LOOKED_UP else entry
 
     return *(retold(entry) for entry in program.in_float if entry.site not in tables), *dequantized
 
@@ -272,16 +283,22 @@ def _uses(program: Program) -> dict[str, list[Spec | None]]:
     return uses
 
 
-def _check_candidates(program: Program, recipe: Recipe, candidates: list[tuple[str, str]], has_tables: bool) -> None:
-    if not program.candidates and not has_tables:
+def _check_candidates(program: Program, recipe: Recipe, has_other_codes: bool) -> None:
+    if not program.candidates and not has_other_codes:
         reasons = "".join("\n  {}: {}".format(*entry.skipped()) for entry in program.in_float)
         raise ValueError(
             "fn has no dot or convolution with an array of params, so there is nothing to quantize. "
             f"It is called as fn(params, *args), and must multiply its weights as they are stored there.{reasons}"
         )
-    candidates = list(dict.fromkeys(candidates + [(path, path) for path in program.lookups]))
-    for glob, _ in recipe.rules:
-        if glob not in program.assigned.matched and not any(matches(glob, *candidate) for candidate in candidates):
+    candidates = list(dict.fromkeys(program.candidates + [(x, x) for x in (*program.flow.names, *program.lookups)]))
+    # A rule of None may also name a parameter that stays in float anyway, which says that this is meant.
+    in_float = [(entry.site, entry.site) for entry in program.in_float if entry.site in program.parameters]
+    for glob, own in recipe.rules:
+        named = candidates if own else candidates + in_float
+        if glob not in program.assigned.matched and not any(matches(glob, *candidate) for candidate in named):
+            if left := [entry for entry in program.in_float if matches(glob, entry.site, entry.site)]:
+                site, reason = left[0].skipped()
+                raise ValueError(f"The rule {glob!r} matches no site, since {site!r} stays in float: {reason}.")
             stacks = {site.name: f", or a layer of its {list(site.stack)}" for site in program.sites if site.stack}
             listed = "".join(f"\n  {name}{stacks.get(name, '')}" for name, _ in candidates)
             raise ValueError(f"The rule {glob!r} matches no site. Change it to match one of:{listed}")

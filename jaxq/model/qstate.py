@@ -30,6 +30,7 @@ from jaxq.core.rounding import divide, rounding_barrier
 from jaxq.core.scales import ScaleDtype
 from jaxq.core.two_level import IntegerMultipliers, byte_multipliers
 from jaxq.model.factors import Factors
+from jaxq.model.meshes import in_whole_blocks
 from jaxq.model.recipe import Spec
 from jaxq.model.reproducible_exp import exp
 from jaxq.model.sites import Site, Weight
@@ -45,8 +46,11 @@ def _entry(scale: Array, zero_point: Array, spec: Spec, typical: float, affine: 
     blank, top = scale <= MIN_SCALE, 2 ** (spec.dtype.bits - 1) - 1
     top = top if spec.dtype.is_integer else element_of(spec.dtype).largest
     scale = jnp.where(blank, np.float32(typical / math.sqrt(top)), scale)
-    entry = {"log_scale": jnp.log(scale), str(spec.dtype): None}
+    entry: Entry = {"log_scale": jnp.log(scale), str(spec.dtype): None}
     if affine or not is_symmetric(spec.dtype, spec.symmetric):
+        # A rounded zero point can leave the range's end half a step past the last code. If the rounding of the
+        # logarithm then shrank the scale, that value would count as clipped and get no gradient.
+        entry["log_scale"] += 2.0**-22 * abs(entry["log_scale"])
         entry["zero_point"] = jnp.where(blank, element_of(spec.dtype).middle, zero_point).astype(jnp.float32)
     return entry
 
@@ -68,7 +72,7 @@ def as_options(granularity: Granularity) -> dict[str, Any]:
 def chosen(x: Array, spec: Spec, granularity: Granularity) -> QParams:
     """The grid that `spec` picks for these very values."""
     return choose_qparams(
-        x,
+        in_whole_blocks(x, granularity),
         spec.dtype,
         symmetric=spec.symmetric,
         method=spec.method,
@@ -78,10 +82,15 @@ def chosen(x: Array, spec: Spec, granularity: Granularity) -> QParams:
     )
 
 
+def as_stored(floats: Array, weight: Weight) -> Array:
+    """A parameter with the shape of its codes, and a sharding that they can have."""
+    return in_whole_blocks(floats.reshape(weight.shape), weight.granularity, 8 // min(weight.spec.dtype.bits, 8))
+
+
 @compiled
 def weight_entry(floats: Array, importance: Factors | None = None, *, weight: Weight) -> Entry:
     """`importance` has the energy of the input that each value meets, for `method="weighted"`."""
-    spec, values = weight.spec, floats.reshape(weight.shape)
+    spec, values = weight.spec, as_stored(floats, weight)
     if spec.method == "weighted":
         energy = None if importance is None else importance.whole(floats.shape).reshape(weight.shape)
         options = Observer(spec.dtype, symmetric=spec.symmetric, method="mse", **as_options(weight.granularity))
@@ -148,7 +157,7 @@ def weight_qparams(entry: Entry, weight: Weight) -> QParams:
 
 @compiled
 def converted_weight(floats: Array, entry: Entry, *, weight: Weight) -> QTensor:
-    q = quantize(floats.reshape(weight.shape), weight_qparams(entry, weight))
+    q = quantize(as_stored(floats, weight), weight_qparams(entry, weight))
     if weight.channels is not None:
         q = assemble(codes_of(q), _two_levels(_leaves(entry, q.dtype)[0], entry, weight), grad_carrier_of(q))
     return pack(q)

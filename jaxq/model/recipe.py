@@ -20,8 +20,8 @@ class Spec:
 
     Args:
         dtype: The type of the codes, as in `QParams`, of up to 16 bits.
-        granularity: One scale per `"tensor"`, `"channel"` or `"token"`. Weights default to channel and
-            activations to tensor.
+        granularity: One scale per `"tensor"`, `"channel"` or `"token"`. Weights default to channel,
+            calibrated activations to tensor, and dynamic ones to token, so that no example affects another.
         block_size: A scale of its own for every so many values along the contracted axis.
         symmetric: The default is symmetric for signed types, except that a calibrated activation that was
             never negative gets all the codes. `False` gives a learned zero point, as the default does for the
@@ -89,7 +89,7 @@ class Spec:
         ranges.check_method(method, percentile, ranges.METHODS if dynamic else (*observers.METHODS, "weighted"))
         vars(self).update(
             dtype=dtype,
-            granularity=granularity,
+            granularity="token" if dynamic and granularity is None else granularity,
             block_size=block_size,
             symmetric=None if symmetric is None else bool(symmetric),
             method=method,
@@ -104,6 +104,7 @@ class Spec:
         dtype, options = self.dtype, dataclasses.asdict(self) | {"scale_dtype": None}
         usual = dataclasses.asdict(Spec(dtype))
         usual["method"] = usual_method(dtype, self.block_size, self.dynamic, self.scale_dtype)
+        usual["granularity"] = "token" if self.dynamic else None
         named = dtype.bits in (2, 4, 8, 16) and not dtype.narrow
         made = f"QType({dtype.bits}{', signed=False' * (not dtype.signed)}{', narrow=True' * dtype.narrow})"
         given = "".join(f", {name}={value!r}" for name, value in options.items() if value != usual[name])
@@ -148,8 +149,9 @@ class Recipe:
     With `smooth`, calibration finds a factor for each input channel, which divides the activation and multiplies the
     weight. `True` searches among the factors of SmoothQuant and AWQ, and a number is SmoothQuant's strength, alpha.
 
-    With `experts`, the weights of a mixture of experts are quantized too: those behind `lax.ragged_dot`, or a dot with
-    `w[ids]`. A table that is only looked up, such as an embedding, is quantized by a rule that matches no product.
+    A mixture of experts, behind `lax.ragged_dot` or a dot with `w[ids]`, is quantized like any product, except in a
+    full-integer model. `experts=False` leaves it in float, and a rule's own setting comes before the recipe's.
+    A table that is only looked up, such as an embedding, is quantized if a rule matches its path.
 
     >>> recipe = jaxq.Recipe(jaxq.Spec(jaxq.qint4), rules=[("head/*", None), ("stem/*", jaxq.Recipe())])
     """
@@ -158,7 +160,7 @@ class Recipe:
     activations: Spec | None
     rules: tuple[tuple[str, "Recipe | None"], ...]
     full_integer: bool = False
-    experts: bool = False
+    experts: bool | None = None
     smooth: float = False
 
     def __init__(
@@ -168,7 +170,7 @@ class Recipe:
         rules: Iterable[tuple[str, "Recipe | None"]] = (),
         *,
         full_integer: bool = False,
-        experts: bool = False,
+        experts: bool | None = None,
         smooth: bool | float = False,
     ) -> None:
         if not isinstance(weights, Spec):
@@ -222,14 +224,15 @@ class Recipe:
             activations=activations,
             rules=tuple(pairs),
             full_integer=bool(full_integer),
-            experts=bool(experts),
+            experts=None if experts is None else bool(experts),
             smooth=smooth if isinstance(smooth, bool) else float(smooth),
         )
 
     def __repr__(self) -> str:
         """The call that makes it, to paste."""
         given = [f"{name}={spec}" for name in ("weights", "activations") if (spec := getattr(self, name)) != _INT8]
-        given += [f"{name}={value}" for name in ("full_integer", "experts", "smooth") if (value := getattr(self, name))]
+        given += [f"{name}={value}" for name in ("full_integer", "smooth") if (value := getattr(self, name))]
+        given += [] if self.experts is None else [f"experts={self.experts}"]
         given += ["rules=[" + "".join(f"\n    {rule}," for rule in self.rules) + "\n]"] * bool(self.rules)
         return f"jaxq.Recipe({', '.join(given)})"
 
@@ -240,7 +243,7 @@ def matches(glob: str, name: str, path: str) -> bool:
 
 def for_given(dtype: QType, recipe: Recipe | None) -> Recipe:
     """What a recipe means for a weight that is a QTensor already: it sets the activations alone."""
-    return Recipe(Spec(dtype, granularity="tensor"), recipe.activations if recipe else None, experts=True)
+    return Recipe(Spec(dtype, granularity="tensor"), recipe.activations if recipe else None)
 
 
 def rule_for(recipe: Recipe, name: str, path: str) -> tuple[str, Recipe | None]:

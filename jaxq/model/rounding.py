@@ -17,8 +17,9 @@ from jaxq.core.qparams import fit
 from jaxq.core.rounding import widen
 from jaxq.kernels.devices import replicated
 from jaxq.model.factors import Factors
+from jaxq.model.meshes import mesh_of
 from jaxq.model.moves import View
-from jaxq.model.qstate import Entry, weight_qparams
+from jaxq.model.qstate import Entry, as_stored, weight_qparams
 from jaxq.model.sites import Weight
 from jaxq.ops.quantize import fake_quantize
 
@@ -41,7 +42,9 @@ class Options(NamedTuple):
 @compiled
 def nearest(floats: Array, grid: WeightGrid, *, weight: Weight) -> Array:
     folded = grid.factors.fold(floats)
-    values = fake_quantize(folded.reshape(weight.shape), weight_qparams(grid.entry, weight)).reshape(floats.shape)
+    values = fake_quantize(as_stored(folded, weight), weight_qparams(grid.entry, weight)).reshape(floats.shape)
+    if (sharding := jax.typeof(floats).sharding).mesh.explicit_axes:
+        values = reshard(values, sharding)
     return _unfolded(values, grid.factors.whole(floats.shape), floats) if grid.factors.layouts else values
 
 
@@ -63,8 +66,9 @@ def solve(
     spread = fit(weight_qparams(grid.entry, weight), weight.shape).spread(weight.shape)
     leaves = [jnp.broadcast_to(x, weight.shape).reshape(floats.shape) for x in (spread.step, spread.zero_point)]
     matrices = [view.at(x, tuple(layer)) for x in (floats, grid.factors.whole(floats.shape), *leaves)]
-    solved = lax.map(functools.partial(_solved, options=options), (*matrices, hessian, drift))
-    rounded = view.updated(rounded, tuple(layer), solved)
+    with mesh_of(floats, hessian):
+        solved = lax.map(functools.partial(_solved, options=options), (*matrices, hessian, drift))
+        rounded = view.updated(rounded, tuple(layer), solved)
     return reshard(rounded, sharding) if sharding.mesh.explicit_axes else rounded
 
 

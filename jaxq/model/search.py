@@ -64,6 +64,7 @@ def with_weights(recipe: Recipe, program: Program, specs: Mapping[str, Spec]) ->
     for site in sorted((site for site in sites if site.view.path in specs), key=lambda x: x is first[x.view.path]):
         owner = first[site.view.path]
         if site is owner or site.name in rules or (site.activations, site.smooth) != (owner.activations, owner.smooth):
-            raised = Recipe(specs[site.view.path], site.activations, experts=bool(site.routing), smooth=site.smooth)
+            experts = True if site.routing and recipe.experts is False else None
+            raised = Recipe(specs[site.view.path], site.activations, experts=experts, smooth=site.smooth)
             rules[site.view.path if site is owner else site.name] = raised
     return dataclasses.replace(recipe, rules=(*rules.items(), *(rule for rule in recipe.rules if rule[0] not in rules)))

@@ -47,12 +47,13 @@ class Activation(NamedTuple):
 
 
 class Roles(NamedTuple):
-    """What an operand's axes do in a product. Blocks run along the last of `contracted`."""
+    """What an operand's axes do in a product."""
 
     shape: Shape
     contracted: Shape
     channels: Shape  # of a weight; of an activation, the tokens
     experts: Shape = ()  # those of the channels along which no scale is ever shared
+    blocked: int = -1  # which of `contracted` blocks run along
 
     @property
     def fan_in(self) -> int:
@@ -67,6 +68,11 @@ class Roles(NamedTuple):
             return None
         return Weight(spec, *layout, self.fan_in, channels[1] if channels else None)
 
+    def block_axes(self) -> list[int]:
+        """The choices for a weight's `blocked`. The best comes first: its last axis that is longer than one."""
+        order = [(self.shape[axis] > 1, axis) for axis in self.contracted]
+        return sorted(range(len(order)), key=order.__getitem__, reverse=True)
+
     def of_weight(self, spec: Spec) -> Granularity:
         return self._granularity(spec.block_size, spec.granularity != "tensor", False)
 
@@ -79,11 +85,12 @@ class Roles(NamedTuple):
     def _granularity(self, block_size: int | None, per_channel: bool, per_input: bool) -> Granularity:
         sizes = dict.fromkeys(self.channels if per_channel else self.experts, 1)
         if per_input or block_size:
-            sizes |= dict.fromkeys(self.contracted, 1) | {self.contracted[-1]: block_size or 1}
+            sizes |= dict.fromkeys(self.contracted, 1) | {self.contracted[self.blocked]: block_size or 1}
         return Granularity.of_sizes(sizes)
 
 
 def roles(product: Node, side: int) -> Roles:
+    """With `contracted` in the product's order, in which the two operands' axes pair up."""
     shape = product.inputs[side].shape
     if (axes := product.params.get("experts")) is not None:
         rows = Roles(shape, tuple(range(1, len(shape))), (0,))
@@ -110,7 +117,7 @@ class InputLayout(NamedTuple):
 
     @property
     def _order(self) -> list[int]:
-        shape, contracted, channels, _ = self.roles
+        shape, contracted, channels, *_ = self.roles
         return [*channels, *(axis for axis in range(len(shape)) if axis not in channels + contracted), *contracted]
 
     def unnamed(self) -> "InputLayout":
@@ -144,6 +151,7 @@ class Site:
     layer: tuple[Value, ...]  # the counters of the scans over its stacked weight
     smooth: float = False  # what its recipe asks for
     skipped: frozenset[Shape] = frozenset()  # the layers of its stack that rules give to other sites
+    blocked: int = -1  # which pair of contracted axes the blocks of both operands run along
 
     @property
     def smoothing(self) -> str | None:
@@ -174,11 +182,11 @@ class Site:
 
     @property
     def weight(self) -> Roles:
-        return roles(self.product, self.side)
+        return roles(self.product, self.side)._replace(blocked=self.blocked)
 
     @property
     def activation(self) -> Roles:
-        return roles(self.product, 1 - self.side)
+        return roles(self.product, 1 - self.side)._replace(blocked=self.blocked)
 
     @property
     def result_axes(self) -> dict[int, int]:
@@ -213,6 +221,9 @@ class Site:
         return jnp.moveaxis(vector, range(len(contracted)), contracted)
 
     def smoothed(self, x: Array, multiplier: Array) -> Array:
+        # The multiplier undoes a factor on the weight. Half of its gradient alone would train it to change the result.
+        if self.product.attributes.get("has_frozen_weight"):
+            multiplier = lax.stop_gradient(multiplier)
         return (widen(x) * self.on_input(multiplier)).astype(x.dtype)
 
     @property
@@ -224,7 +235,7 @@ class Site:
         return View("", self._to_matrices()).apply(weight)
 
     def _to_matrices(self) -> tuple[Move, ...]:
-        shape, contracted, _, experts = self.weight
+        shape, contracted, _, experts, _ = self.weight
         numbers = self.product.params.get("dimension_numbers")
         if self.product.name == "conv_general_dilated":
             order, groups = tuple(numbers.rhs_spec), self.layout.groups  # type: ignore[union-attr]

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -30,8 +30,7 @@ class Structure(NamedTuple):
 
     treedef: Any
     others: tuple[tuple[type, Any] | None, ...]  # None stands for an array; the type tells 1 from True
-    # Set for a batch whose last array is no leaf, but marks padding: the user's, or only that of a length bucket.
-    padding: Literal["marked", "added"] | None = None
+    padding: bool = False  # true for a batch whose last array is no leaf, but marks its padding
 
     def fill(self, arrays: Iterable[Any]) -> Any:
         remaining = iter(arrays)

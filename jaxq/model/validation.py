@@ -48,10 +48,19 @@ def check_as_prepared(model: PreparedModel, params: Partitioned) -> None:
         )
 
 
+def must_be_finite(model: PreparedModel, params: Partitioned, qstate: Any, folded: Any) -> dict[str, Any]:
+    """All that becomes codes or scales. A bias that stays in float can hold the minus infinity of a mask."""
+    weights = {path: x for path, x in model.arrays(params).items() if model.tied.get(path, path) in model.weights}
+    folded = {
+        name: (factor, bias if model.folds[name].input_grid else jnp.maximum(bias, 0))
+        for name, (factor, bias) in folded.items()
+    }
+    return {"params": weights, "qstate": qstate, "what is folded into": folded}
+
+
 def check_finite(model: PreparedModel, params: Partitioned, qstate: Any, folded: Any) -> None:
     """NaN has a code like any number, so a run that diverged would convert to a model that looks sound."""
-    weights = {path: x for path, x in model.arrays(params).items() if model.tied.get(path, path) in model.weights}
-    for keys, x in jax.tree.leaves_with_path({"params": weights, "qstate": qstate, "what is folded into": folded}):
+    for keys, x in jax.tree.leaves_with_path(must_be_finite(model, params, qstate, folded)):
         # Small arrays are read on the host, since each shape would compile a program of its own.
         values = checks.readable(x, wait=True) if np.size(x) <= 2**22 else None
         if values is None and not checks.is_tracer(x):
@@ -106,10 +115,9 @@ def check_qmodel(model: PreparedModel, qmodel: Any) -> None:
         expected[f"params/{path}"] = f"{weight.spec.dtype}{list(weight.shape)} with {list(weight.counts)} scales"
     for name, layout in model.folds.items():
         shape = [*layout.stack, math.prod(layout.shape[axis] for axis in layout.channels)]
-        if layout.shifts:
-            expected[f"params/{bias_key(name)}"] = (
-                f"qint32{shape} with {shape} scales" if layout.input_grid else (*shape,)
-            )
+        if layout.shifts:  # A product that gives floats adds its bias as floats, however that is stored.
+            is_int32 = layout.input_grid or isinstance(qmodel["params"].get(bias_key(name)), QTensor)
+            expected[f"params/{bias_key(name)}"] = f"qint32{shape} with {shape} scales" if is_int32 else (*shape,)
     for name in model.smoothing:
         expected[f"params/{smoothing_key(name)}"] = *model.inputs[name].stack, model.inputs[name].inputs
     for name, activation in model.activations.items():

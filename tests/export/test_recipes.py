@@ -48,7 +48,7 @@ TOKEN = {"dynamic": True, "granularity": "token"}
         (Recipe(minmax(jaxq.qint2), minmax(QType(4, narrow=True), block_size=8)), "dense", 25),
         (Recipe(Spec(jaxq.qint16), Spec(QType(12, signed=False))), "dense", 21),
         (Recipe(INT8, Spec(jaxq.qint8, **TOKEN)), "dense conv", 21),
-        (Recipe(INT8, Spec(jaxq.quint8, dynamic=True)), "turned", 13),
+        (Recipe(INT8, Spec(jaxq.quint8, dynamic=True, granularity="tensor")), "turned", 13),
         (Recipe(BLOCKS, Spec(jaxq.qint4, **TOKEN, block_size=8, method="tight")), "dense", 21),
         (Recipe(minmax(jaxq.quint4, block_size=16), None), "heads conv", 21),
     ],

@@ -145,6 +145,7 @@ def minmax(dtype, **options):
         slow(minmax(jaxq.qint4, block_size=512), None),
         slow(minmax(jaxq.quint4, granularity="tensor"), None),
         slow(minmax(jaxq.qint8), None),
+        (minmax(jaxq.qint8), Spec(jaxq.qint16)),
         slow(minmax(QType(6), symmetric=False), Spec(jaxq.qint8, granularity="channel")),
         slow(minmax(jaxq.qint4), Spec(jaxq.qint8, dynamic=True, granularity="token", symmetric=False)),
     ],

@@ -5,11 +5,13 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jaxq
 
 INT4 = jaxq.Spec(jaxq.qint4, method="minmax")
 FULL = jaxq.Recipe(full_integer=True)
+mostly_float = pytest.mark.filterwarnings("ignore:.*of the weights stay in float")  # for a model that is meant to
 
 
 def normal(seed, *shape, scale=1.0):

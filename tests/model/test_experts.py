@@ -1,5 +1,7 @@
 """Mixtures of experts, and looked-up tables. The oracle is the float model on weights rounded in NumPy."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +13,7 @@ from tests.model.helpers import INT4, calibrated, decibels, minmax, normal, ship
 
 W, X = normal(0, 4, 16, 6) * np.float32([1, 10, 0.1, 3])[:, None, None], normal(1, 12, 16)
 IDS = np.int32(np.random.default_rng(2).integers(0, 4, (12, 2)))
-EXPERTS = jaxq.Recipe(INT4, None, experts=True)
+EXPERTS = jaxq.Recipe(INT4, None)
 slow = pytest.mark.slow
 
 
@@ -65,7 +67,7 @@ def test_a_scanned_stack_of_experts_with_quantized_activations(activations):
         return lax.scan(lambda x, w: (x + top_k(w, x, None), None), x, stack)[0]
 
     stack = normal(3, 2, 4, 16, 16, scale=0.1)
-    plan, qstate = calibrated(fn, stack, X, recipe=jaxq.Recipe(activations=activations, experts=True, smooth=True))
+    plan, qstate = calibrated(fn, stack, X, recipe=jaxq.Recipe(activations=activations, smooth=True))
     stack_on_grid = plan.gptq(stack, qstate, [X], sequential=True)
     assert decibels(fn(stack, X), shipped(plan, stack_on_grid, qstate, X)) > 35
     assert [row.site for row in plan.report(stack, qstate, X).rows] == ["params[0]", "params[1]"]
@@ -99,10 +101,35 @@ def test_no_float_copy_of_all_the_experts_is_made(name, tokens):
 
 
 @pytest.mark.parametrize("name", ["ragged", "indexed"])
-def test_without_the_keyword_experts_stay_in_float_and_the_plan_says_so(name):
-    plan = jaxq.prepare(lambda p, x, ids: MODELS[name](p["w"], x @ p["a"], ids), {"w": W, "a": X.T @ X}, X, IDS)
-    assert plan.sites == ("a",)
-    assert "w: it is a table of experts: pass experts=True" in repr(plan)
+@pytest.mark.parametrize(
+    "options, reason",
+    [
+        ({}, None),
+        ({"experts": True}, None),
+        ({"experts": False, "rules": [("w", jaxq.Recipe(experts=True))]}, None),
+        ({"experts": False}, "experts=False"),
+        ({"experts": False, "rules": [("*", jaxq.Recipe(INT4))]}, "experts=False"),
+        ({"rules": [("*", jaxq.Recipe(experts=False))]}, "experts=False"),
+        ({"rules": [("w", None)]}, "the rule 'w'"),
+        ({"full_integer": True}, "no integer form of routing"),
+    ],
+)
+def test_experts_follow_the_recipe_unless_it_says_otherwise(name, options, reason):
+    def fn(p, x, ids):
+        return MODELS[name](p["w"], x @ p["a"], ids)
+
+    plan = jaxq.prepare(fn, {"w": W[:, :, :2], "a": X.T @ X}, X, IDS, recipe=jaxq.Recipe(**options))
+    assert ("w" in plan.sites) == (reason is None) and eval(repr(plan.recipe)) == plan.recipe
+    assert reason is None or re.search(f"In float: w: .*{reason}", repr(plan))
+
+
+def test_a_rule_for_experts_that_stay_in_float_says_why():
+    def fn(p, x, ids):
+        return MODELS["indexed"](p["w"], x @ p["a"], ids)
+
+    recipe = jaxq.Recipe(rules=[("w", jaxq.Recipe(INT4))], full_integer=True)
+    with pytest.raises(ValueError, match="'w' stays in float: it is a table of experts"):
+        jaxq.prepare(fn, {"w": W[:, :, :2], "a": X.T @ X}, X, IDS, recipe=recipe)
 
 
 def embedded(params, tokens):
@@ -115,7 +142,24 @@ def test_a_rule_quantizes_a_table_that_is_only_looked_up():
     plan, qstate = calibrated(embedded, params, tokens, recipe=jaxq.Recipe(activations=None, rules=rules))
     np.testing.assert_allclose(shipped(plan, params, qstate, tokens), minmax(X, 1, 7)[tokens] @ minmax(W[0], 0), 1e-4)
     assert plan.sites == ("table", "w")
-    assert jaxq.prepare(embedded, params, tokens, recipe=jaxq.Recipe(rules=[("*", int8)])).sites == ("w",)
+    assert jaxq.prepare(embedded, params, tokens, recipe=jaxq.Recipe(rules=[("*", int8)])).sites == ("table", "w")
+
+
+def test_a_glob_that_matches_both_keys_of_a_tied_table_keeps_them_tied():
+    def fn(p, tokens):
+        return p["table"][tokens] @ p["head"].T
+
+    params, tokens = {"table": X, "head": X}, np.int32([3, 0])
+    for glob, sites in ("*", ("head",)), ("table", ("table", "head")):
+        assert jaxq.prepare(fn, params, tokens, recipe=jaxq.Recipe(rules=[(glob, EXPERTS)])).sites == sites
+
+
+def test_a_table_whose_scales_would_be_scattered_stays_in_float():
+    def fn(p, tokens):
+        return p["table"].T.reshape(6, 16)[tokens] @ p["w"]
+
+    plan = jaxq.prepare(fn, {"table": X[:, :8], "w": W[0]}, IDS, recipe=jaxq.Recipe(rules=[("*", EXPERTS)]))
+    assert plan.sites == ("w",) and "table: a reshape scatters" in repr(plan)
 
 
 @slow

@@ -11,8 +11,6 @@ from jax import lax
 import jaxq
 from tests.model.helpers import FULL, calibrated, decibels, filled, graph_ops, normal, shipped
 
-pytestmark = pytest.mark.slow
-
 KEY, X = jax.random.key(0), normal(9, 32, 6)
 WIDE = jaxq.Recipe(jaxq.Spec(jaxq.qint16), jaxq.Spec(jaxq.qint16), full_integer=True)
 
@@ -58,6 +56,7 @@ def test_codes_equal_those_of_integer_arithmetic_in_numpy(granularity):
     assert decibels(np.maximum(X @ weights + bias, 0), found) > 30
 
 
+@pytest.mark.slow
 def test_a_bias_that_would_overflow_widens_its_channels_scale_alone():
     p = {"w": normal(0, 6, 3) * np.float32([1, 1e-9, 1]), "b": np.float32([1, 3, -2])}
     plan, qstate = calibrated(lambda p, x: x @ p["w"] + p["b"], p, X, recipe=FULL)
@@ -119,6 +118,7 @@ def equinox():
 
 
 @pytest.mark.parametrize("build", [linen, flax_nnx, equinox])
+@pytest.mark.slow
 def test_unchanged_models_are_all_integer_and_train_through_the_fold(build):
     fn, params, x = build()
     plan, qstate = calibrated(fn, params, x, recipe=FULL)
@@ -137,6 +137,7 @@ def test_unchanged_models_are_all_integer_and_train_through_the_fold(build):
     assert decibels(exact, found) > 15 and not of_statistics.any()
 
 
+@pytest.mark.slow
 def test_gradients_of_gamma_and_the_scales():
     p = layer() | {"gamma": np.float32([1.5, -0.7, 0, -2, 1, 0.3])}
     plan, qstate = calibrated(dense_norm, p, X, recipe=WIDE)
@@ -156,6 +157,7 @@ def test_gradients_of_gamma_and_the_scales():
     ],
     ids=["scanned", "indexed"],
 )
+@pytest.mark.slow
 def test_stacked_layers_are_folded_each_with_its_own_statistics(fn):
     p = layer(0, 2)
     plan, qstate = calibrated(fn, p, X, recipe=FULL)
@@ -178,6 +180,7 @@ def test_stacked_layers_are_folded_each_with_its_own_statistics(fn):
     ],
     ids=["twice alike", "once without", "two norms", "returned", "looked up", "result read twice", "across tokens"],
 )
+@pytest.mark.slow
 def test_a_factor_is_folded_only_if_no_other_reader_would_see_it(fn, folds):
     plan, qstate = calibrated(fn, layer(), X, recipe=FULL)
     assert ("cannot be folded" not in repr(plan)) == folds
@@ -185,6 +188,7 @@ def test_a_factor_is_folded_only_if_no_other_reader_would_see_it(fn, folds):
         assert decibels(exact, found) > 30
 
 
+@pytest.mark.slow
 def test_a_tied_table_keeps_its_own_values_beside_a_folded_weight():
     def fn(p, ids):
         return (p["table"][ids] @ p["head"].T) * 8
@@ -195,6 +199,7 @@ def test_a_tied_table_keeps_its_own_values_beside_a_folded_weight():
     assert decibels(fn(p, ids), shipped(plan, p, qstate, ids)) > 30
 
 
+@pytest.mark.slow
 def test_state_that_changes_is_not_folded():
     def fn(p, x):
         return x @ p["w"] + p["offset"], {"offset": p["offset"] + 1}
@@ -207,6 +212,7 @@ def test_state_that_changes_is_not_folded():
     np.testing.assert_allclose(plan.infer(qmodel, X)[0], first + 1, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_call_that_would_fold_something_else_is_refused():
     def fn(p, x, temperature=2.0, train=False):
         y = x @ p["w"]
@@ -221,6 +227,7 @@ def test_a_call_that_would_fold_something_else_is_refused():
         plan.convert(layer() | {"var": -layer()["var"]}, qstate)
 
 
+@pytest.mark.slow
 def test_gptq_rounds_the_folded_weights():
     p = layer() | {"gamma": np.float32([1.5, -0.7, 0, -2, 1, 0.3])}
     x = X @ normal(4, 6, 6)[:, :1] + 0.2 * X  # inputs that can make up for each other
@@ -234,6 +241,7 @@ def test_gptq_rounds_the_folded_weights():
     assert compensated > nearest + 2
 
 
+@pytest.mark.slow
 def test_it_is_saved_and_runs_from_shapes_alone(tmp_path):
     plan, qstate = calibrated(dense_norm, layer(), X, recipe=FULL)
     jaxq.save(tmp_path / "model", plan.convert(layer(), qstate))
@@ -244,6 +252,7 @@ def test_it_is_saved_and_runs_from_shapes_alone(tmp_path):
 
 
 @pytest.mark.parametrize("full_integer", [False, True])
+@pytest.mark.slow
 def test_a_spec_asks_for_a_blockwise_expansion(full_integer):
     def fn(p, x):
         return x @ p["w"] + p["b"]

@@ -1,7 +1,5 @@
 """`prepare` with params that hold QTensors already."""
 
-import contextlib
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -94,22 +92,52 @@ def test_given_experts_are_never_dequantized():
     assert "dequantize" not in graph_ops(plan)
 
 
-def test_a_function_that_is_written_for_tensors_still_gets_them():
-    x, head, dynamic = normal(0, 3, 8), normal(2, 4, 2), jaxq.Recipe(activations=jaxq.Spec(jaxq.qint8, dynamic=True))
-    plain, fp8 = (jaxq.quantize(normal(1, 8, 4), dtype=dtype) for dtype in (jaxq.qint8, jnp.float8_e4m3fn))
-    for fn, w in (
-        (lambda p, x: x @ p["w"] @ p["head"], plain),
-        (lambda p, x: x @ jaxq.dequantize(p["w"]) @ p["head"], fp8),
-    ):
-        with pytest.warns(jaxq.QuantizationWarning, match="w itself") if w is plain else contextlib.nullcontext():
-            plan, qstate = calibrated(fn, params := {"w": w, "head": head}, x, recipe=dynamic)
-        assert plan.sites == ("head",) and "w/int_repr" in plan.convert(params, qstate)["params"]
-    ruled_out = jaxq.prepare(
-        lambda p, x: x @ p["w"] @ p["head"], params := {"w": plain, "head": head}, x, recipe=AS_IT_IS
-    )
-    assert "w/int_repr" in ruled_out.convert(params, ruled_out.calibrate(params))["params"]
-    for w in plain, fp8:  # with nothing else to quantize, or a newer type, it is a float model
-        plan, qstate = calibrated(lambda w, x: x @ w, w, x, recipe=dynamic)
-        np.testing.assert_allclose(plan.apply(w, qstate, x), minmax(x) @ floats(w), atol=1e-5)
-    with pytest.raises(TypeError, match="contracting dimensions"):
-        jaxq.prepare(lambda w, x: jnp.dot(x, w), plain, x.T)
+X, HEAD = normal(0, 3, 8), normal(2, 4, 2)
+
+
+@pytest.mark.parametrize("options", [{}, {"scale_dtype": jnp.bfloat16}], ids=["float32", "bfloat16"])
+def test_a_tensor_is_a_site_whatever_its_scales(options):
+    w = jaxq.quantize(normal(1, 8, 4), jaxq.choose_qparams(normal(1, 8, 4), axis=1, **options))
+    plan, qstate = calibrated(lambda p, x: (x @ p["w"], x[:, :4] @ p["head"]), params := {"w": w, "head": HEAD}, X)
+    assert plan.sites == ("w", "head")
+    np.testing.assert_allclose(plan.apply(params, qstate, X)[0], minmax(X) @ floats(w), atol=1e-5)
+
+
+def scanned(w, x):
+    return jax.lax.map(lambda layer: jaxq.matmul(x, layer), jaxq.batched(w[None]))[0]
+
+
+WRITTEN_FOR_TENSORS = {
+    "dequantize": lambda w, x: x @ jaxq.dequantize(w),
+    "matmul": lambda w, x: jaxq.matmul(x, w),
+    "einsum in a jit": jax.jit(lambda w, x: jaxq.einsum("tk,nk->tn", x, w.T)),
+    "attributes": lambda w, x: x @ w.int_repr * w.scale,
+    "scan": scanned,
+}
+
+
+@pytest.mark.parametrize("name", WRITTEN_FOR_TENSORS)
+def test_a_function_that_is_written_for_tensors_gets_them(name):
+    def fn(p, x):
+        return WRITTEN_FOR_TENSORS[name](p["w"], x) @ p["head"]
+
+    params = {"w": (w := jaxq.quantize(normal(1, 8, 4), axis=1)), "head": HEAD}
+    plan, qstate = calibrated(fn, params, X, recipe=jaxq.Recipe(activations=None))
+    qmodel = plan.convert(params, qstate)
+    assert plan.sites == ("head",) and "w/int_repr" in qmodel["params"]
+    np.testing.assert_allclose(plan.infer(qmodel, X), X @ floats(w) @ minmax(HEAD, 0), atol=1e-5)
+    if name == "matmul":  # as an earlier release stored a tensor with other scales
+        whole = qmodel | {"params": {"w": w, "head": qmodel["params"]["head"]}}
+        np.testing.assert_array_equal(plan.infer(whole, X), plan.infer(qmodel, X))
+
+
+def test_an_error_of_the_function_is_raised_as_it_is():
+    w, calls = jaxq.quantize(normal(1, 8, 4)), []
+
+    def fn(w, x):
+        calls.append(w)
+        return jnp.dot(x, w)
+
+    with pytest.raises(TypeError, match=r"(?s)contracting dimensions.*fn saw the QTensors of params as float32"):
+        jaxq.prepare(fn, w, X.T)
+    assert len(calls) == 1

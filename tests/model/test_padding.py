@@ -9,7 +9,7 @@ from jax import lax
 import jaxq
 from jaxq.model.batches import call_of
 from jaxq.model.evaluate import Tap, evaluate
-from tests.model.helpers import FULL, INT4, decibels, normal
+from tests.model.helpers import FULL, INT4, decibels, mostly_float, normal
 
 LENGTHS, D = (6, 4), 4
 PADDING = np.arange(8) >= np.array(LENGTHS)[:, None]
@@ -118,6 +118,7 @@ def seen(plan, batch):
 
 
 @pytest.mark.parametrize("name", [name if name in QUICK else pytest.param(name, marks=slow) for name in MODELS])
+@mostly_float
 def test_sites_see_what_they_would_without_the_padding(name):
     plan = jaxq.prepare(with_head(MODELS[name]), PARAMS, X, ~PADDING)
     found = seen(plan, jaxq.Batch(X, real=~PADDING, padding=PADDING))

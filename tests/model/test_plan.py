@@ -238,3 +238,40 @@ def test_a_transposed_convolution():
     kernel, x = normal(0, 3, 4, 5), normal(1, 2, 6, 4)
     plan, qstate = calibrated(fn, kernel, x)
     np.testing.assert_allclose(shipped(plan, kernel, qstate, x), fn(minmax(kernel, (0, 1)), minmax(x)), atol=2e-5)
+
+
+@pytest.mark.parametrize("kind", ["dot", "blocks", "convolution"])
+def test_with_dynamic_activations_no_example_affects_another(kind):
+    def conv(w, x):
+        return lax.conv_general_dilated(x, w[None], (1,), "SAME", dimension_numbers=("NWC", "WIO", "NWC"))
+
+    spec, x = Spec(jaxq.qint8, dynamic=True, block_size=4 if kind == "blocks" else None), normal(7, 2, 3, 12)
+    x[1, 0, 0] = 1000
+    plan, qstate = calibrated(conv if kind == "convolution" else dense, W, x, recipe=Recipe(activations=spec))
+    groups = x[0].reshape({"dot": (3, 12), "blocks": (9, 4), "convolution": (1, 36)}[kind])
+    np.testing.assert_allclose(plan.apply(W, qstate, x)[0], minmax(groups, 1).reshape(3, 12) @ minmax(W, 0), atol=1e-4)
+    for each in spec, Spec(jaxq.qint8, dynamic=True, granularity="tensor"):
+        assert eval(repr(each)) == each
+
+
+@pytest.mark.parametrize("subscripts", ["BTNH,NHD->BTD", "BTHK,HKD->BTD"])
+def test_blocks_lie_along_the_weights_last_contracted_axis_whatever_the_letters(subscripts):
+    w, x = normal(0, 2, 8, 3), normal(1, 1, 5, 2, 8)
+    recipe = Recipe(Spec(jaxq.qint4, block_size=4, method="minmax"), Spec(jaxq.qint8, block_size=4, dynamic=True))
+    plan, qstate = calibrated(lambda w, x: jnp.einsum(subscripts, x, w), w, x, recipe=recipe)
+    assert qstate["weights"]["params"]["log_scale"].shape == (2, 2, 3)
+    wanted = minmax(x.reshape(-1, 4), 1).reshape(5, 16) @ minmax(w.reshape(4, 4, 3), 1, 7).reshape(16, 3)
+    np.testing.assert_allclose(plan.apply(w, qstate, x)[0], wanted, atol=1e-5)
+
+
+@pytest.mark.parametrize("where", ["join", "product", "scan"])
+def test_concatenated_weights_are_sites_across_an_inner_call(where):
+    def fn(parts, x):
+        joined = (jax.jit(jnp.hstack) if where == "join" else jnp.hstack)(parts)
+        if where == "scan":
+            return lax.map(lambda row: row @ joined, x)
+        return (jax.jit(dense) if where == "product" else dense)(joined, x)
+
+    plan, qstate = calibrated(fn, parts := [W[:, :2], W[:, 2:]], X)
+    assert plan.sites == ("0", "1")
+    np.testing.assert_allclose(plan.apply(parts, qstate, X), minmax(X) @ minmax(W, 0), atol=1e-5)

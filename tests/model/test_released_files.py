@@ -1,8 +1,8 @@
 """What commits 1ed41eb and 98e2686 saved, however it was saved, opens whole and runs as it did."""
 
+import dataclasses
 import functools
 import pickle
-import warnings
 from pathlib import Path
 
 import flax.serialization
@@ -66,20 +66,14 @@ def released():
 @functools.cache
 def plan_of(name):
     fn, params, args, recipe = MODELS[name]
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "fn multiplies the QTensors", jaxq.QuantizationWarning)
-        return jaxq.prepare(fn, params, *args, recipe=recipe)
+    if recipe.activations and recipe.activations.dynamic:  # The release's default was one scale for all tokens.
+        recipe = dataclasses.replace(recipe, activations=dataclasses.replace(recipe.activations, granularity="tensor"))
+    return jaxq.prepare(fn, params, *args, recipe=recipe)
 
 
-def restore_target(name):
-    """The tree that Orbax and Flax restore into, made as a user would: by today's plan, with none of the values."""
-    plan, (_, params, args, _) = plan_of(name), MODELS[name]
-
-    def quantized():
-        qstate = plan.calibrate(params, [args])
-        return {"qstate": qstate, "qmodel": plan.convert(params, qstate)}
-
-    return jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), jax.eval_shape(quantized))
+def by_path(tree):
+    """A QTensor of `params` has the same paths whether a `qmodel` holds it whole or as its leaves."""
+    return {jax.tree_util.keystr(k, simple=True, separator="/"): x for k, x in jax.tree.leaves_with_path(tree)}
 
 
 def assert_same_tree(found, wanted):
@@ -107,7 +101,7 @@ def test_a_released_model_runs_as_it_did(name):
     plan, (fn, params, args, _), saved = plan_of(name), MODELS[name], released()["saved"][name]
     output = plan.infer(saved["qmodel"], *args)
     assert_same_tree(plan.apply(params, saved["qstate"], *args), output)
-    assert_same_tree(plan.convert(params, saved["qstate"]), saved["qmodel"])
+    assert_same_tree(by_path(plan.convert(params, saved["qstate"])), by_path(saved["qmodel"]))
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(output))
 
     outputs = output, jax.jit(fn)(params, *args), released()["outputs"][name]
@@ -116,13 +110,46 @@ def test_a_released_model_runs_as_it_did(name):
         np.testing.assert_allclose(found, at_release, rtol=1e-5, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_orbax_and_flax_restore_a_released_model(name):
-    target, saved = restore_target(name), released()["saved"][name]
+@functools.cache
+def read_with_no_target(library):
+    if library == "flax":
+        return flax.serialization.msgpack_restore((FOLDER / "98e2686.msgpack").read_bytes())
     with ocp.PyTreeCheckpointer() as checkpointer:
-        only_this_model = ocp.args.PyTreeRestore({name: target}, partial_restore=True)
-        assert_same_tree(checkpointer.restore(FOLDER / "98e2686.orbax", only_this_model)[name], saved)
+        return checkpointer.restore(FOLDER / "98e2686.orbax")
 
-    restored = flax.serialization.from_bytes({name: for_flax(target)}, (FOLDER / "98e2686.msgpack").read_bytes())[name]
-    qmodel = jax.tree.unflatten(jax.tree.structure(target["qmodel"]), restored["qmodel"])
-    assert_same_tree(restored | {"qmodel": qmodel}, saved)
+
+def assert_runs_as_saved(name, qmodel):
+    plan, args, saved = plan_of(name), MODELS[name].args, released()["saved"][name]["qmodel"]
+    assert_same_tree(by_path(qmodel), by_path(saved))
+    assert_same_tree(plan.infer(qmodel, *args), plan.infer(saved, *args))
+
+
+@pytest.mark.parametrize("library", ["orbax", "flax"])
+@pytest.mark.parametrize("name", NAMES)
+def test_a_released_qstate_needs_no_target_and_gives_that_of_its_qmodel(name, library):
+    plan, stored = plan_of(name), read_with_no_target(library)[name]
+    assert_same_tree(stored["qstate"], released()["saved"][name]["qstate"])
+    like = jax.eval_shape(plan.convert, MODELS[name].params, stored["qstate"])
+    if library == "flax":  # It was given the list of the leaves.
+        leaves = flax.serialization.from_state_dict(jax.tree.leaves(like), stored["qmodel"])
+    else:
+        leaves = map(by_path(stored["qmodel"]).get, by_path(like))
+    assert_runs_as_saved(name, jax.tree.unflatten(jax.tree.structure(like), leaves))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_orbax_restores_a_released_qmodel_without_its_qstate(name):
+    """The shapes of the stored scales make a `qstate` from which `convert` gives the target."""
+    plan, (_, params, args, _), stored = plan_of(name), MODELS[name], read_with_no_target("orbax")[name]["qmodel"]
+    qstate = jax.eval_shape(lambda: plan.calibrate(params, [args]))
+
+    def resized(entry, leaves):
+        shape = np.broadcast_shapes(*(x.shape for key, x in leaves.items() if key != "int_repr"))
+        return jax.tree.map(lambda _: np.zeros(shape, np.float32), entry)
+
+    codes = {path: x for path, x in stored["params"].items() if isinstance(x, dict)}
+    qstate["weights"] = {path: resized(x, codes[path]) for path, x in qstate["weights"].items() if path in codes}
+    grid = {"log_scale": 0, "qint8": None}
+    qstate["activations"] = {key: resized(grid, x) for key, x in stored["activations"].items()}
+    like = jax.eval_shape(plan.convert, params, qstate)
+    assert_runs_as_saved(name, jax.tree.unflatten(jax.tree.structure(like), map(by_path(stored).get, by_path(like))))

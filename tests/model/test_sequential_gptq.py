@@ -70,7 +70,6 @@ def test_later_layers_make_up_for_earlier_ones(name):
     assert decibels(exact, found[1]) > decibels(exact, found[0]) + 1.5
 
 
-@slow
 def test_the_correction_is_a_ridge_regression_onto_the_float_models_sums():
     """The second weight has so fine a grid that only the correction moves it."""
 
@@ -152,6 +151,9 @@ def test_the_one_call(recipe):
     nearest = plain.convert(params, plain.calibrate(params, list(windows[1:])))
     exact, found = fn(params, windows[0])[0], plan.infer(qmodel, windows[0])[0]
     assert decibels(exact, found) > decibels(exact, plain.infer(nearest, windows[0])[0]) + (1 if recipe else 2)
+    # Smoothing and the embedding's rule can gain that much alone, so GPTQ is also held to a gain over its own plan.
+    without_gptq = plan.convert(params, plan.calibrate(params, list(windows[1:])))
+    assert decibels(exact, found) > decibels(exact, plan.infer(without_gptq, windows[0])[0]) + (0.5 if recipe else 2)
     assert qmodel["params"]["embed_tokens"].dtype == jaxq.qint8
     assert plan.recipe.weights.method == ("minmax" if recipe else "weighted")
     again = jaxq.prepare(fn, jax.eval_shape(lambda: params), windows[0], recipe=eval(repr(plan.recipe)))
@@ -169,7 +171,7 @@ def test_the_one_call_exempts_the_worst_outliers_and_names_the_rest():
 
     with pytest.warns(jaxq.QuantizationWarning, match=r"at params\[11\] \([\d,]+ times\)\. "):
         plan, _ = jaxq.quantize_language_model(fn, normal(0, 20, 16, 4), [normal(1, 256, 16)], jaxq.Recipe())
-    weight_only = jaxq.Recipe(activations=None, experts=True, smooth=True)
+    weight_only = jaxq.Recipe(activations=None, smooth=True)
     assert plan.recipe.rules == (("params[17]", weight_only), ("params[3]", weight_only))
 
 

@@ -148,3 +148,19 @@ def test_bad_recipes():
     assert eval(repr(both := dataclasses.replace(recipe, smooth=0.5))) == both
     with pytest.raises(ValueError, match="batches is empty"):
         jaxq.prepare(dense, W, X, recipe=recipe).calibrate(W)
+
+
+@pytest.mark.parametrize("where", ["before the scan", "in the scan"])
+def test_a_weight_behind_stop_gradient_gives_its_vector_no_gradient(where):
+    """Smoothing does not change the float result, so the gradient through the input alone would be all error."""
+
+    def fn(w, x):
+        if where == "before the scan":
+            return jax.lax.map(lambda layer: x @ layer.T, jax.lax.stop_gradient(w))
+        return jax.lax.map(lambda layer: x @ jax.lax.stop_gradient(layer).T, w)
+
+    w, x = normal(0, 2, 3, 4), normal(1, 5, 4)
+    plan, qstate = calibrated(fn, w, x, recipe=jaxq.Recipe(jaxq.Spec(jaxq.qint16), None, smooth=0.5))
+    of_qstate, of_x = jax.grad(lambda qstate, x: plan.apply(w, qstate, x).sum(), (0, 1))(qstate, x)
+    np.testing.assert_array_equal(of_qstate["smoothing"]["params"]["log_scale"], np.zeros((2, 4)))
+    np.testing.assert_allclose(of_x, np.broadcast_to(w.sum((0, 1)), x.shape), atol=1e-3)

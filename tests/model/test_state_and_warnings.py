@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental import pallas
 
 import jaxq
 from jaxq import QuantizationWarning
@@ -14,6 +15,7 @@ from tests.model.helpers import INT4, calibrated, minmax, normal, shipped
 
 W, KEYS, X = normal(0, 8, 8), normal(1, 16, 8), normal(2, 3, 8)
 WEIGHT_ONLY = jaxq.Recipe(INT4, None)
+MESH = jax.make_mesh((2,), ("d",), axis_types=(jax.sharding.AxisType.Auto,))
 
 
 @pytest.fixture
@@ -60,7 +62,7 @@ def test_equinox_state_is_no_weight():
     assert jaxq.prepare(lambda p, x: x @ p[0].w @ p[1].get(p[0].keys).T, params, X).sites == ("0/w",)
 
 
-def test_a_rule_that_kept_state_in_float_still_matches():
+def test_a_rule_may_leave_state_in_float():
     def fn(p, x):
         return x @ p["params"]["w"] @ p["cache"]["keys"].T
 
@@ -168,3 +170,35 @@ def test_a_quantized_cache_is_updated_with_tree_map():
 
     found = jax.grad(lambda x: jaxq.dequantize(plan.apply(W, qstate, x, cache, jnp.int32(1))).sum())(x)
     np.testing.assert_allclose(found[0], minmax(W, 0, 7).sum(1), atol=1e-5)
+
+
+def in_shard_map(w, x):
+    return jax.shard_map(jnp.matmul, mesh=MESH, in_specs=jax.P(), out_specs=jax.P())(x, w)
+
+
+def in_pallas(w, x):
+    def kernel(x, w, out):
+        out[...] = x[...] @ w[...]
+
+    return pallas.pallas_call(kernel, jax.ShapeDtypeStruct(x.shape, x.dtype), interpret=True)(x, w)
+
+
+@pytest.mark.parametrize(
+    "layer, reason",
+    [
+        (in_shard_map, "inside shard_map"),
+        (in_pallas, "inside pallas_call"),
+        (lambda w, x: x @ jnp.tanh(w), "computed, by tanh"),
+        (lambda w, x: w[x.argmax(1)], "looked up"),
+    ],
+    ids=["shard_map", "pallas", "computed", "table"],
+)
+def test_a_model_that_stays_mostly_in_float_gets_a_warning_whose_advice_works(layer, reason):
+    def fn(p, x):
+        return layer(p["large"], x) @ p["head"]
+
+    params = {"large": W, "head": W[:, :2]}
+    with pytest.warns(QuantizationWarning, match=f"(?s)80% of the weights stay in float.*'large', None.*{reason}"):
+        jaxq.prepare(fn, params, X)
+    assert jaxq.prepare(fn, params, X, recipe=jaxq.Recipe(rules=[("large", None)])).sites == ("head",)
+    assert jaxq.prepare(fn, params | {"head": KEYS.T}, X).sites == ("head",)

@@ -61,3 +61,14 @@ def test_other_types_and_trees_with_nothing_quantized_are_refused():
         plan.apply(PARAMS, {"weights": {}, "activations": {}}, X)
     with pytest.raises(ValueError, match="qmodel does not fit"):
         plan.infer({"params": PARAMS, "activations": {}}, X)
+
+
+def test_a_stored_table_keeps_the_type_of_the_rule_that_made_it():
+    def fn(p, tokens):
+        return p["a"][tokens] @ p["b"]
+
+    int4, int8, tokens = jaxq.Recipe(INT4, None), jaxq.Recipe(activations=None), np.int32([5, 0])
+    qstate = calibrated(fn, PARAMS, tokens, recipe=jaxq.Recipe(rules=[("a", int4), ("b", int8)]))[1]
+    plan = jaxq.prepare(fn, PARAMS, tokens, recipe=jaxq.Recipe(rules=[("*", int8), ("a", int4)]))
+    wanted = minmax(PARAMS["a"], 1, 7)[tokens] @ minmax(PARAMS["b"], 0)
+    np.testing.assert_allclose(shipped(plan, PARAMS, qstate, tokens), wanted, atol=1e-5)

@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 import jaxq
-from tests.model.helpers import INT4, calibrated, minmax, normal, shipped
+from tests.model.helpers import INT4, calibrated, minmax, mostly_float, normal, shipped
 
 WEIGHT_ONLY = jaxq.Recipe(INT4, None)
 X = normal(0, 3, 4)
@@ -96,6 +96,7 @@ def test_concatenated_weights_are_a_site_each(fn):
 
 
 @pytest.mark.parametrize("example", [1, 3])
+@mostly_float
 def test_learned_queries_are_no_weight_at_any_batch_size(example):
     def fn(p, x):
         return jnp.broadcast_to(p["queries"], (len(x), 9, 4)) @ p["w"] + x[:, None]
@@ -107,6 +108,7 @@ def test_learned_queries_are_no_weight_at_any_batch_size(example):
         np.testing.assert_allclose(shipped(plan, params, qstate, x), expected, atol=1e-5)
 
 
+@mostly_float
 def test_a_broadcast_weight_does_not_change_sides_with_the_batch():
     def fn(w, x):
         return x[:, None] @ jnp.broadcast_to(w, (len(x), 4, 4))
@@ -204,6 +206,7 @@ def test_checkpoint_keeps_its_policy():
     assert asked
 
 
+@mostly_float
 def test_every_product_left_in_float_is_named():
     @jax.custom_jvp
     def sealed(x, w):
@@ -225,6 +228,7 @@ def test_every_product_left_in_float_is_named():
     assert "looked up" in reasons["table"] and "neither operand" in reasons["(dot_general)"]
 
 
+@mostly_float
 def test_concatenated_weights_keep_every_cast():
     def fn(w, x):
         return x @ jnp.concatenate(w, 1).astype(jnp.int32).astype(x.dtype)

@@ -41,13 +41,16 @@ def assign_quantizers(
     known: Mapping[str, bool],
     given: Mapping[str, QType],
     stored: Stored,
+    float_experts: Mapping[str, Reason],
 ) -> Assignment:
     """Put a "quantizer" node, which in float does nothing, on the activation of each site.
 
     `state` has the paths that are never weights. `known` says which paths the example given to `prepare` quantized.
     """
     globs = layer_globs(recipe, graph, origins)
-    assigner = _Assigner(origins, recipe, state, known, given, stored, globs, Uses(graph, []) if globs else None)
+    assigner = _Assigner(
+        origins, recipe, state, known, given, stored, float_experts, globs, Uses(graph, []) if globs else None
+    )
     assigner.visit(graph, (), None)
     found = assigner.found
     multiplied = {path for _, path in found.candidates}
@@ -63,6 +66,7 @@ class _Assigner:
     known: Mapping[str, bool]
     given: Mapping[str, QType]
     stored: Stored
+    float_experts: Mapping[str, Reason]
     layer_globs: Mapping[str, tuple[str, Shape]]
     graph: Uses | None
     found: Assignment = dataclasses.field(default_factory=Assignment)
@@ -77,7 +81,9 @@ class _Assigner:
                 nodes += self.product(node, counters, opaque)
                 continue
             if node.op == "lookup" and isinstance(table := self.origins.get(node.inputs[0]), View):
-                self.note(table.path, Reason.LOOKED_UP)
+                self.note_lookup(table.path)
+            if node.op == "opaque":
+                self.note_hidden_weights(node)
             for i, inner in enumerate(node.regions):
                 around = "the condition of a while loop" if (node.op, i) == ("while", 0) else opaque
                 counter = (node.attributes["counter"],) if node.op == "scan" else ()
@@ -87,6 +93,23 @@ class _Assigner:
 
     def note(self, path: str, reason: Reason, *details: str) -> None:
         self.other_uses[path] = InFloat(path, reason, details)
+
+    def note_lookup(self, path: str) -> None:
+        glob, recipe = rule_for(self.recipe, path, path)
+        if recipe is None:
+            self.note(path, Reason.RULE, glob)
+        elif path in self.stored.left_out:
+            self.note(path, Reason.NOT_STORED)
+        else:
+            self.note(path, self.float_experts.get(path, Reason.LOOKED_UP))
+
+    def note_hidden_weights(self, node: Node) -> None:
+        """The operands of some ops, such as a Pallas kernel, cannot be followed to the products inside."""
+        hiding = [region for region in node.regions if any(operand is None for operand, _ in region.bindings)]
+        if any(inner.op == "product" for region in hiding for inner in region.walk()):
+            for value in node.inputs:
+                if isinstance(view := self.origins.get(value), View) and len(value.shape) > 1:
+                    self.note(view.path, Reason.INSIDE_OPAQUE, node.name)
 
     def named(self, base: str) -> str:
         self.uses[base] += 1
@@ -182,21 +205,34 @@ class _Assigner:
             return self.leave(product, name, Reason.COMPUTED, origin.by)
         if opaque is not None:
             return self.leave(product, name, Reason.INSIDE_OPAQUE, opaque)
+        if product.name == "ragged_dot_general" and path in self.float_experts:
+            return self.leave(product, name, self.float_experts[path])
         if reason := _unsupported(product, side):
             return self.leave(product, name, reason, product.name)
-        if (stored := roles(product, side).stored(origin, recipe.weights)) is None:
+        x, layer = product.inputs[1 - side], tuple(counters[scan.detail] for scan in origin.scans)
+        weight, rest = roles(product, side), (recipe.activations, Value(x.aval), layer, recipe.smooth, skipped)
+        choices = [
+            Site(name, product, side, origin, layout, *rest, blocked)
+            for blocked in weight.block_axes()
+            if (layout := weight._replace(blocked=blocked).stored(origin, recipe.weights)) is not None
+        ]
+        if not choices:
             return self.leave(product, name, Reason.SCATTERED)
         if not self.known.get(path, True):
             return self.leave(product, name, Reason.NOT_PREPARED)
-        layer = tuple(counters[scan.detail] for scan in origin.scans)
-        x, smooth = product.inputs[1 - side], recipe.smooth
-        site = Site(name, product, side, origin, stored, recipe.activations, Value(x.aval), layer, smooth, skipped)
+        site = next(filter(self.is_as_stored, choices), choices[0])
         # The grids of a full-integer model are not named after one site, and `pass_codes` follows them.
         if site.is_static and not self.recipe.full_integer and self.stored.lacks_grid(name):
             site = dataclasses.replace(site, activations=None)
         product.inputs[1 - side], product.attributes = site.input, {"site": site}
         self.found.sites.append(site)
         return [Node("quantizer", [x], [site.input], {"site": site}), product]
+
+    def is_as_stored(self, site: Site) -> bool:
+        grid = site.calibrated()
+        return self.stored.allows_weight(site.view.path, site.stored) and (
+            grid is None or self.stored.allows_grid(site.name, grid)
+        )
 
     def leave(self, product: Node, name: str, reason: Reason, *details: str) -> list[Node]:
         self.found.in_float.append(InFloat(name, reason, details))

@@ -1,9 +1,13 @@
 """Find what can be folded into each product: its bias, a batch norm with frozen statistics, a factor per channel."""
 
 import collections
+import hashlib
 import itertools
-from collections.abc import Mapping
+import math
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
+
+from jax.extend.core import primitives
 
 from jaxq.core.granularity import Shape
 from jaxq.model import printing
@@ -11,27 +15,57 @@ from jaxq.model.graph import CONTROL_FLOW, Graph, Node, Value, live_nodes, yield
 from jaxq.model.integer_ops import Fold, FoldLayout, IntegerOp, Step
 from jaxq.model.moves import View
 from jaxq.model.origins import Origin
+from jaxq.model.passes.file_layout import is_left_out_of_bias
 from jaxq.model.passes.forms import dropout
-from jaxq.model.passes.masks import may_be_a_mask
+from jaxq.model.passes.probe import ELEMENTWISE
 from jaxq.model.passes.uses import CASTS, RESHAPES, Uses, rearranges
 from jaxq.model.sites import Site
 from jaxq.ops.shape import matching_axes
 
 
-def fold_products(sites: list[Site], uses: Uses, origins: Mapping[Value, Origin]) -> dict[Node, IntegerOp]:
+def fold_products(
+    sites: list[Site], uses: Uses, origins: Mapping[Value, Origin], guards: Collection[Value]
+) -> dict[Node, IntegerOp]:
     """Each site as an op, under its first node. A weight is stored once, so all its readers must want one factor."""
     by_path = collections.defaultdict(list)
     for site in sites:
-        by_path[site.view.path].append(_product(site, uses, origins, may_scale=True))
+        by_path[site.view.path].append(_product(site, uses, origins, guards, may_scale=True))
     read_elsewhere, ops = _read_elsewhere(uses.graph, origins), dict[Node, IntegerOp]()
     for path, found in by_path.items():
-        if path in read_elsewhere or not all(itertools.starmap(_can_share, itertools.combinations(found, 2))):
-            found = [_product(op.site, uses, origins, may_scale=False) for op in found if op.site]
+        is_partly_frozen = len({bool(_stop_gradients(op, uses)) for op in found}) > 1
+        shares = all(_can_share(a, b, origins) for a, b in itertools.combinations(found, 2))
+        if path in read_elsewhere or is_partly_frozen or not shares:
+            found = [_product(op.site, uses, origins, guards, may_scale=False) for op in found if op.site]
         ops |= {op.nodes[0]: op for op in found}
     return ops
 
 
-def _product(site: Site, uses: Uses, origins: Mapping[Value, Origin], may_scale: bool) -> IntegerOp:
+def stop_gradients_before_folding(products: Iterable[IntegerOp], uses: Uses) -> set[str]:
+    """Take each `stop_gradient` off the weights that get a factor, since there it would freeze the factor too.
+
+    Returns the paths of those weights, whose gradient training has to stop before it folds them.
+    """
+    stops = [(op, node) for op in products for node in _stop_gradients(op, uses)]
+    frozen = {op.fold.layout.view.path for op, _ in stops if op.fold and op.fold.layout.scales}
+    for op, node in stops:
+        if op.site and op.site.view.path in frozen:
+            node.primitive = primitives.copy_p
+    return frozen
+
+
+def _stop_gradients(op: IntegerOp, uses: Uses) -> list[Node]:
+    """Those between a parameter and the product whose weight it is."""
+    assert op.site is not None
+    found, value = [], op.site.product.inputs[op.site.side]
+    while (node := uses.makers.get(value)) or value in uses.outside:
+        found += [node] if node and node.name == "stop_gradient" else []
+        value = node.inputs[0] if node else uses.outside[value]
+    return found
+
+
+def _product(
+    site: Site, uses: Uses, origins: Mapping[Value, Origin], guards: Collection[Value], may_scale: bool
+) -> IntegerOp:
     quantizer, places = uses.makers[site.input], site.result_axes
     may_scale = may_scale and not site.view.has_traced_index
     channels: Shape | None = tuple(axis for axis in sorted(places) if site.product.outputs[0].shape[axis] != 1)
@@ -43,7 +77,8 @@ def _product(site: Site, uses: Uses, origins: Mapping[Value, Origin], may_scale:
             if (channels := _moved(channels, node)) is None:
                 break
             continue
-        step = _step(node, x, channels, uses)
+        is_guard = node.outputs and node.outputs[0] in guards and any(map(uses.number, node.inputs))
+        step = None if is_guard else _step(node, x, channels, uses)
         if not step or (step.scales and not may_scale) or not (graph := uses.computation(step.operand, site.layer)):
             break
         steps, graphs, length = [*steps, step], [*graphs, graph], len(nodes)
@@ -58,7 +93,7 @@ def _product(site: Site, uses: Uses, origins: Mapping[Value, Origin], may_scale:
             site.stack,
             any(step.scales for step in steps),
             any(step.op not in ("mul", "div") for step in steps),
-            tuple((step.op, _formula(graph, origins)) for step, graph in zip(steps, graphs)),
+            tuple((step.op, *_formula(graph, origins)) for step, graph in zip(steps, graphs)),
         )
         inputs, made = [v for graph in graphs for v in graph.inputs], [n for graph in graphs for n in graph.nodes]
         op.fold = Fold(tuple(steps), Graph(inputs, made, [step.operand for step in steps]), layout)
@@ -83,11 +118,9 @@ def _moved(channels: Shape, node: Node) -> Shape | None:
 def _step(node: Node, x: Value, channels: Shape, uses: Uses) -> Step | None:
     if node.name not in ("add", "sub", "mul", "div") or node.outputs[0].shape != x.shape or dropout(node, uses):
         return None
-    if node.outputs[0] in uses.unrounded and any(map(uses.number, node.inputs)):  # an epsilon, which a bias would lose
-        return None
     is_first = node.inputs[0] is x
     operand = node.inputs[is_first]
-    if node.name in ("add", "sub") and uses.number(operand) is None and may_be_a_mask(operand, uses):
+    if node.name in ("add", "sub") and uses.number(operand) is None and is_left_out_of_bias(operand, uses):
         return None
     dims = tuple(range(len(operand.shape)))
     while (maker := uses.makers.get(operand)) is not None and maker.name in ("broadcast_in_dim", "pvary"):
@@ -103,24 +136,71 @@ def _step(node: Node, x: Value, channels: Shape, uses: Uses) -> Step | None:
     return Step("rsub" if node.name == "sub" and not is_first else node.name, operand, dims, shape, channels)
 
 
-def _formula(graph: Graph, origins: Mapping[Value, Origin]) -> Any:
-    """The graph's output as an expression, without the casts and reshapes that differ from call to call."""
+def _formula(graph: Graph, origins: Mapping[Value, Origin], with_axes: bool = False) -> list[str]:
+    """A digest of each output's expression, without the casts and reshapes that differ from call to call.
+
+    `with_axes` adds how each op lines up its operands, which tells `g[:, None] * h` from `g * h[:, None]`.
+    """
     found: dict[Value, Any] = {v: origin.path for v in graph.inputs if isinstance(origin := origins.get(v), View)}
 
     def of(value: Value) -> Any:
         return found.get(value) if value.constant is None else printing.digest(value.constant)
 
     for node in graph.nodes:
-        is_plain = node.name in (*CASTS, *RESHAPES)
         for i, value in enumerate(node.outputs):
-            found[value] = of(node.inputs[0]) if is_plain else (printing.equation(node), i, *map(of, node.inputs))
-    return of(graph.outputs[0])
+            axes = _lined_up(node, value) if with_axes else []
+            expression = printing.equation(node), i, [*map(of, node.inputs)], axes
+            if node.name in (*CASTS, *RESHAPES):
+                repeats = with_axes and math.prod(value.shape) != math.prod(node.inputs[0].shape)
+                found[value] = _digest((of(node.inputs[0]), axes)) if repeats else of(node.inputs[0])
+            else:
+                found[value] = _digest(expression)
+    return list(map(of, graph.outputs))
 
 
-def _can_share(a: IntegerOp, b: IntegerOp) -> bool:
+def _digest(expression: Any) -> str:
+    """An expression that was written out in full would double with each op that reads a value twice."""
+    return hashlib.sha256(repr(expression).encode()).hexdigest()
+
+
+def _lined_up(node: Node, result: Value) -> list[Any]:
+    """Where the values of each operand go in `result`."""
+    if node.name == "broadcast_in_dim":
+        return _repeats(node.inputs[0].shape, node.params["broadcast_dimensions"], result.shape)
+    if node.name in (*ELEMENTWISE, "rsqrt", "integer_pow", "stop_gradient"):
+        return [_repeats(x.shape, range(len(x.shape)), result.shape) for x in node.inputs]
+    return [x.shape for x in node.inputs]
+
+
+def _repeats(lengths: Shape, axes: Iterable[int], shape: Shape) -> list[tuple[bool, int]]:
+    """An array of `lengths`, broadcast along `axes` of `shape`, as alternating runs along which it varies or not.
+
+    Neighbouring axes of one kind are merged, so that a reshape of both arrays changes nothing.
+    """
+    own = dict(zip(axes, lengths))
+    runs = itertools.groupby(((own.get(axis, 1) != 1, n) for axis, n in enumerate(shape) if n != 1), lambda x: x[0])
+    return [(varies, math.prod(n for _, n in run)) for varies, run in runs]
+
+
+def _factor(op: IntegerOp, origins: Mapping[Value, Origin]) -> Any:
+    """Equal for two sites only if they multiply each value of their parameter by the same number."""
+    if op.fold is None or not op.fold.layout.scales:
+        return None
+    places = []
+    for step in op.fold.steps:
+        lengths = dict(zip(step.dims, step.operand.shape))
+        in_order = tuple(lengths.get(axis, 1) for axis in step.channels)
+        varying = [axis for axis in step.channels if lengths.get(axis, 1) != 1]
+        turned = (
+            None if varying == sorted(varying) else (in_order, sorted(range(len(varying)), key=varying.__getitem__))
+        )
+        places.append((turned, _repeats(in_order, range(len(in_order)), tuple(step.shape[a] for a in step.channels))))
+    return op.fold.layout, places, _formula(op.fold.operands, origins, with_axes=True)
+
+
+def _can_share(a: IntegerOp, b: IntegerOp, origins: Mapping[Value, Origin]) -> bool:
     """Whether two sites of one parameter scale it alike, or read different parts of it."""
-    factors = [op.fold.layout if op.fold and op.fold.layout.scales else None for op in (a, b)]
-    if factors[0] == factors[1]:
+    if _factor(a, origins) == _factor(b, origins):
         return True
     firsts = [op.site.view.moves[0] for op in (a, b) if op.site and op.site.view.moves]
     if [move.kind for move in firsts] != ["slice", "slice"]:

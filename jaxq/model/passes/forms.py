@@ -1,7 +1,7 @@
 """The integer form of each op that has one. A form starts at one node, and may take in those that follow it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Collection
 
 import numpy as np
 from jax import lax
@@ -10,7 +10,7 @@ from jaxq.core.sizes import at_most
 from jaxq.model.graph import Node, Value
 from jaxq.model.integer_ops import IntegerOp
 from jaxq.model.passes import probe
-from jaxq.model.passes.masks import HUGE
+from jaxq.model.passes.derivatives import has_own_derivative
 from jaxq.model.passes.patterns import ACTIVATIONS
 from jaxq.model.passes.resizing import linear_resize
 from jaxq.model.passes.uses import CASTS, RESHAPES, SELECTIONS, Uses
@@ -19,20 +19,25 @@ from jaxq.model.reasons import Reason
 _BOUNDS: dict[str, list[float | None]] = {"relu": [0, math.inf], "relu6": [0, 6], "hardtanh": [-1, 1]}
 
 
-def form_of(node: Node, uses: Uses) -> IntegerOp | None:
+def form_of(node: Node, uses: Uses, guards: Collection[Value]) -> IntegerOp | None:
     if not (node.outputs and all(value.is_float for value in node.outputs)):
         return None
-    if node.outputs[0] in uses.unrounded and node.name in ("add", "max", "min", "clamp"):  # it may add an epsilon
+    if node.outputs[0] in guards and node.name in ("add", "max", "min", "clamp"):
         return None
     found = (op for form in _FORMS if (op := form(node, uses)) is not None)
-    return next((op for op in found if all(map(uses.is_activation, op.operands))), None)
+    op = next((op for op in found if all(map(uses.is_activation, op.operands))), None)
+    if op is not None and any(map(has_own_derivative, op.nodes)):
+        op.stays_float = Reason.OWN_DERIVATIVE
+    return op
 
 
-def take_in_clamps(op: IntegerOp, uses: Uses) -> None:
+def take_in_clamps(op: IntegerOp, uses: Uses, guards: Collection[Value]) -> None:
     """A relu after an op costs nothing: the op rounds straight onto the grid of the relu's result."""
     while not op.keeps_grid and op.kind != "concatenate":
         moves, node = uses.after_moves(op.nodes[-1])
-        if node is None or (found := form_of(node, uses)) is None or found.clamp is None:
+        if node is None or has_own_derivative(node):
+            return
+        if (found := form_of(node, uses, guards)) is None or found.clamp is None:
             return
         low, high = (float(np.clip(bound, *found.clamp)) for bound in op.clamp or (-math.inf, math.inf))
         op.nodes, op.moves, op.clamp = [*op.nodes, *moves, node], op.moves + moves, (low, high)
@@ -60,8 +65,11 @@ def _clamp(node: Node, uses: Uses) -> IntegerOp | None:
     low, high = bounds[node.name]
     if low is None or high is None or not low <= high or operands[0].shape != node.outputs[0].shape:
         return None
-    is_bound = node.name == "clamp" and node.inputs[1] is not operands[0]
-    return None if is_bound else IntegerOp("clamp", [node], operands, node.outputs, clamp=(low, high))
+    if node.name == "clamp" and node.inputs[1] is not operands[0]:
+        return None
+    # Every grid holds zero. So a clamp toward zero stays on its operand's grid, and any other may leave it.
+    stays_float = None if low <= 0 <= high else Reason.BOUND_OUTSIDE
+    return IntegerOp("clamp", [node], operands, node.outputs, clamp=(low, high), stays_float=stays_float)
 
 
 def _activation(node: Node, uses: Uses) -> IntegerOp | None:
@@ -149,27 +157,28 @@ def _pad(node: Node, uses: Uses) -> IntegerOp | None:
     return _op("pad", node, node.inputs[:1], pad_width=[(low, high) for low, high, _ in config])
 
 
-def _selected(node: Node, uses: Uses, is_filler: Callable[[float], bool]) -> tuple[Value, bool] | None:
-    """Of a `where` between values and a constant: the values, and the mask's value where they are kept."""
+def _selected(node: Node, uses: Uses) -> tuple[Value, bool, float] | None:
+    """Of a `where` between values and a number: the values, the mask's value where they are kept, and the number."""
     if node.name != "select_n" or len(node.inputs) != 3 or node.inputs[0].dtype != bool:
         return None
     for kept in True, False:
-        if (filler := uses.number(node.inputs[2 - kept])) is not None and is_filler(filler):
-            return node.inputs[1 + kept], kept
+        if (filler := uses.number(node.inputs[2 - kept])) is not None and filler < math.inf:
+            return node.inputs[1 + kept], kept, filler
     return None
 
 
 def _softmax(node: Node, uses: Uses) -> IntegerOp | None:
-    """Codes cannot hold the minus infinity of a mask, so the softmax takes the mask itself."""
+    """The number that a mask puts in place of the scores need not lie on their grid, so the softmax takes it itself."""
     if node.op == "softmax":
         return _op("softmax", node, node.inputs, axis=probe.summed_axes(node))
-    if (masked := _selected(node, uses, lambda filler: filler <= -HUGE)) is None:
+    if (masked := _selected(node, uses)) is None:
         return None
     moves, softmax = uses.after_moves(node)
     if softmax is None or softmax.op != "softmax" or any(move.name not in CASTS for move in moves):
         return None
-    options = {"axis": probe.summed_axes(softmax), "kept": masked[1]}
-    return IntegerOp("softmax", [node, *moves, softmax], [masked[0]], softmax.outputs, options, node.inputs[:1])
+    scores, kept, filler = masked
+    options = {"axis": probe.summed_axes(softmax), "kept": kept, "filler": max(filler, float(np.finfo(np.float32).min))}
+    return IntegerOp("softmax", [node, *moves, softmax], [scores], softmax.outputs, options, node.inputs[:1])
 
 
 def dropout(node: Node, uses: Uses) -> IntegerOp | None:
@@ -179,8 +188,8 @@ def dropout(node: Node, uses: Uses) -> IntegerOp | None:
     x, other = node.inputs
     if (number := uses.number(other)) and number > 0 and (following := next(uses.following(node), None)):
         scaled, select = following
-        found = _selected(select, uses, lambda filler: filler == 0)
-        if found is None or found[0] is not scaled or select.inputs[0] not in uses.noise:
+        found = _selected(select, uses)
+        if found is None or found[0] is not scaled or found[2] != 0 or select.inputs[0] not in uses.noise:
             return None
         options = {"factor": number if node.name == "mul" else 1 / number, "kept": found[1]}
         return IntegerOp("dropout", [node, select], [x], select.outputs, options, select.inputs[:1])

@@ -1,20 +1,24 @@
 """Decide which ops pass codes to each other, and name them. The names are keys in files.
 
-A product asks for its operands as codes. Any other op runs on codes if one of its operands already is codes.
+A product asks for its operands as codes. Any other op runs on codes if one of its operands already is codes, and
+if all that reads its result may read rounded values.
 """
 
 import collections
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from jaxq.core.qtype import QType
 from jaxq.model.graph import CONTROL_FLOW, Graph, Node, Value, live_nodes
-from jaxq.model.integer_ops import Dataflow, IntegerOp, Layers
+from jaxq.model.integer_ops import Dataflow, IntegerOp, Layers, output_key
 from jaxq.model.origins import Origin
+from jaxq.model.passes import file_layout
 from jaxq.model.passes.assign import Assignment
-from jaxq.model.passes.fold import fold_products
+from jaxq.model.passes.fold import fold_products, stop_gradients_before_folding
 from jaxq.model.passes.forms import form_of, take_in_clamps
-from jaxq.model.passes.masks import is_skip_connection, may_be_a_mask
+from jaxq.model.passes.held_grids import keep_held_grids
+from jaxq.model.passes.masks import is_skip_connection, is_switched, mixed_into
+from jaxq.model.passes.rounded_readers import name_of_weighted, unrounded_values
 from jaxq.model.passes.share_grids import share_grids
 from jaxq.model.passes.stay_float import float_runs, normalizations
 from jaxq.model.passes.uses import Uses, rearranges
@@ -23,7 +27,6 @@ from jaxq.model.recipe import Recipe, is_shareable, rule_for
 from jaxq.model.sites import Weight
 
 _MADE_OF_SEVERAL = ("mean", "avg_pool", "softmax", "resize")  # primitives, of which the first would be a poor name
-_CAN_GIVE_FLOATS = ("product", "add", "sub", "mul", "affine", "elementwise", "softmax")
 
 
 def pass_codes(
@@ -36,16 +39,24 @@ def pass_codes(
 ) -> Dataflow:
     """Make an "integer_group" node of each integer op's nodes, and add what stays in float to `assigned`.
 
-    `held` has the type of each grid of a stored model, or is None if there is none or it has the plan's own grids.
+    `held` has the types of a stored model's grids, by name, if they are not those of the plan.
     """
     uses = Uses(graph, varying)
-    planner = _Planner(uses, recipe, {c for site in assigned.sites for c in site.layer}, normalizations(uses))
-    planner.find_ops(graph, Layers(), fold_products(assigned.sites, uses, origins))
-    planner.spread_codes()
+    counters = {counter for site in assigned.sites for counter in site.layer}
+    planner = _Planner(uses, recipe, counters, normalizations(uses), file_layout.guards(uses))
+    products = fold_products(assigned.sites, uses, origins, planner.guards)
+    planner.flow.frozen = stop_gradients_before_folding(products.values(), uses)
+    planner.find_ops(graph, Layers(), products)
+    planner.spread_codes(held or {})
     share_grids(planner.flow, uses, recipe, planner.layers, set(filter(planner.gives_codes, planner.flow.ops)))
+    for op in () if held is None else keep_held_grids(planner.flow, held, assigned):
+        op.stays_float = Reason.NO_GRID
     stored = {site.view.path: site.stored for site in reversed(assigned.sites)}
+    # Floats cross the edge of a `checkpoint` or a branch, and may get their grid just outside it.
+    rounded_outside = {source for value in planner.flow.entries for source in uses.across_regions[value]}
     for op in planner.flow.ops:
-        _choose_bias_type(op, planner.flow, stored)
+        if op.grid or (op.operands and op.outputs[0] in rounded_outside):
+            _choose_bias_type(op, planner.flow, stored)
 
     taken = {node: op for op in planner.flow.ops for node in op.nodes}
     now_integer = [node.attributes["in_float"] for node in taken if "in_float" in node.attributes]
@@ -64,8 +75,11 @@ def _group(op: IntegerOp) -> Node:
 
 
 def _choose_bias_type(op: IntegerOp, flow: Dataflow, stored: Mapping[str, Weight]) -> None:
-    """A bias joins the int32 sums if each of them has one scale. Otherwise it stays in float."""
-    if op.site is None or op.fold is None or not op.operands or not op.fold.layout.shifts:
+    """A bias joins the int32 sums if each of them has one scale.
+
+    This is for sums that go on to a grid. The bias of any others may hold a mask or an epsilon, which int32 would lose.
+    """
+    if op.site is None or op.fold is None or not op.fold.layout.shifts:
         return
     site, grid = op.site, flow.grids[op.operands[0]]
     one_scale = site.stored == stored[site.view.path] and (not site.stored.spec.block_size or site.stored.channels)
@@ -80,6 +94,7 @@ class _Planner:
     recipe: Recipe
     layer_counters: set[Value]
     normalizing: set[Node]
+    guards: set[Value]
     flow: Dataflow = dataclasses.field(default_factory=Dataflow)
     found: dict[Node, IntegerOp] = dataclasses.field(default_factory=dict)  # each form, under each of its nodes
     layers: dict[Value, Layers] = dataclasses.field(default_factory=dict)
@@ -99,16 +114,16 @@ class _Planner:
                 if counter in self.layer_counters:
                     deeper = Layers((*layers.counters, counter), (*layers.stack, node.attributes["length"]))
                 self.find_ops(inner, deeper, products)
-            name = _name_of_weighted(node)
+            name = name_of_weighted(node)
             self.after |= dict.fromkeys(
                 node.outputs, (len(self.after) + 1, name) if name else self.latest(node.reads())
             )
             if node in self.found or node in self.normalizing:
                 continue
-            op = products.get(node) or form_of(node, self.uses)
+            op = products.get(node) or form_of(node, self.uses, self.guards)
             if op is None or any(other in self.found or other in self.normalizing for other in op.nodes):
                 continue
-            take_in_clamps(op, self.uses)
+            take_in_clamps(op, self.uses, self.guards)
             if op.site and not (is_shareable(op.site.activations) and self.uses.is_activation(op.operands[0])):
                 op.operands = []  # it treats its activation as it would in any recipe, and gives floats
             elif op.site is None and op.kind not in ("move", "dropout"):
@@ -132,15 +147,27 @@ class _Planner:
         recipe = self.rule(op)[1]
         return not op.name or op.site is not None or (recipe is not None and is_shareable(recipe.activations))
 
-    def spread_codes(self) -> None:
-        """A value that becomes codes for one reader is codes for the earlier ones too, so go round until none does."""
-        waiting, size = [op for op in dict.fromkeys(self.found.values()) if self.is_allowed(op)], -1
+    def may_run(self, op: IntegerOp) -> bool:
+        """A product with a weight always may, since it can give floats."""
+        keeps_results = not op.stays_float and self.flow.unrounded.isdisjoint(op.outputs)
+        return self.is_allowed(op) and (op.site is not None or keeps_results)
+
+    def spread_codes(self, held: Collection[str]) -> None:
+        """A value that becomes codes for one reader is codes for the earlier ones too, so go round until none does.
+
+        An op whose grid is `held` by a stored model runs on codes, as it did when that was calibrated.
+        """
+        ops = list(dict.fromkeys(self.found.values()))
+        stored = {op for op in ops if output_key(op.name) in held}
+        rounded = {value for op in stored for value in op.outputs}
+        self.flow.unrounded = unrounded_values(self.uses, rounded)
+        waiting, size = list(filter(self.may_run, ops)), -1
         while size != len(self.coded):
             size = len(self.coded)
             for op in (op for op in waiting if op not in self.running):
                 floats = [value for value in op.operands if value not in self.coded]
-                has_codes = len(floats) < len(op.operands)
-                if op.kind == "product" or (has_codes and all(self.is_layers_result(value, op) for value in floats)):
+                follows_codes = len(floats) < len(op.operands) and all(self.is_layers_result(x, op) for x in floats)
+                if op.kind == "product" or op in stored or follows_codes:
                     self.running.add(op)
                     self.coded.update(floats, map(self.source, floats), op.outputs if self.gives_codes(op) else ())
         self.flow.ops = [op for op in waiting if op in self.running]
@@ -148,21 +175,20 @@ class _Planner:
     def source(self, value: Value) -> Value:
         """The value that `value` is a reshaped or padded copy of. That is the one to quantize."""
         op = self.found.get(self.uses.makers[value]) if value in self.uses.makers else None
-        is_copy = op is not None and (
-            rearranges(op.nodes[0]) or (op.kind in ("pad", "dropout") and self.is_allowed(op))
-        )
+        is_copy = op is not None and (rearranges(op.nodes[0]) or op.kind in ("pad", "dropout")) and self.may_run(op)
         return self.source(op.operands[0]) if op and is_copy else value
 
     def is_layers_result(self, value: Value, op: IntegerOp) -> bool:
-        """Anything else may be a mask of huge numbers, which would leave a grid no step for the scores."""
+        """Anything else may be a mask of huge numbers, which calibration need not have seen."""
 
         def is_ordinary(value: Value) -> bool:
             return value in self.coded or self.uses.makers.get(value) in self.normalizing
 
-        def is_unknown(value: Value) -> bool:
-            return self.uses.is_activation(value) and not self.latest([value])[0]
+        def may_be_a_mask(value: Value) -> bool:
+            comes_from_no_layer = self.uses.is_activation(value) and not self.latest([value])[0]
+            return comes_from_no_layer or is_switched(value, self.uses)
 
-        if not may_be_a_mask(value, self.uses, is_ordinary, is_unknown):
+        if not any(map(may_be_a_mask, mixed_into(value, self.uses, is_ordinary))):
             return True
         return is_skip_connection(self.source(value), self.coded & set(op.operands), self.uses)
 
@@ -172,7 +198,7 @@ class _Planner:
             return False
         readers = self.uses.readers[op.outputs[0]]
         only_crosses = all(reader is not None and reader.op in CONTROL_FLOW for reader in readers)
-        return not ((only_crosses or op.outputs[0] in self.uses.unrounded) and op.kind in _CAN_GIVE_FLOATS)
+        return not ((only_crosses or op.outputs[0] in self.flow.unrounded) and op.can_give_floats)
 
     def in_float(self, taken: Mapping[Node, IntegerOp]) -> list[InFloat]:
         ruled = [op for op in dict.fromkeys(self.found.values()) if not self.is_allowed(op)]
@@ -195,13 +221,6 @@ class _Planner:
         if op is None:
             is_arithmetic = node.name in ("add", "sub", "mul", "concatenate") and len(set(node.inputs)) > 1
             return Reason.SIDE_OPERAND if is_arithmetic else Reason.NO_OP_ON_CODES
+        if op.stays_float or not self.may_run(op):
+            return op.stays_float or Reason.READ_UNROUNDED
         return Reason.FLOAT_OPERANDS if self.coded.isdisjoint(op.operands) else Reason.SIDE_OPERAND
-
-
-def _name_of_weighted(node: Node) -> str | None:
-    """The name of a product with a weight, whether or not it is quantized: rules must not change what they match."""
-    if node.op != "product":
-        return None
-    if "site" in node.attributes:
-        return node.attributes["site"].name
-    return None if (left := node.attributes["in_float"]).reason is Reason.NO_WEIGHT else left.site

@@ -18,11 +18,11 @@ from jaxq.kernels.tiles import clipped_sizes
 from jaxq.model.graph import Graph, Node, Value
 from jaxq.model.moves import View, moves_of
 from jaxq.model.origins import Origin
-from jaxq.model.passes.assign import Assignment
 from jaxq.model.passes.gathers import Gathered, fills, gathered, indexed_axes
 from jaxq.model.passes.import_jaxpr import inline
-from jaxq.model.reasons import InFloat, Reason
+from jaxq.model.reasons import Reason
 from jaxq.model.recipe import Recipe, rule_for
+from jaxq.model.stored import Stored
 from jaxq.ops.dot_lowering import free_axes
 from jaxq.ops.ragged import ExpertAxes, without_spare_rows
 
@@ -34,11 +34,16 @@ class _Found(NamedTuple):
 
 
 def group_experts(
-    graph: Graph, origins: Mapping[Value, Origin], recipe: Recipe, state: Collection[str], given: Collection[str]
-) -> set[str]:
-    """Rewrite the products whose recipe has `experts`, or whose table is `given`. The result has the other tables."""
+    graph: Graph,
+    origins: Mapping[Value, Origin],
+    recipe: Recipe,
+    state: Collection[str],
+    given: Collection[str],
+    stored: Stored,
+) -> dict[str, Reason]:
+    """Rewrite the products of experts that will be codes. The result says, by path, why the others stay in float."""
     makers = {value: node for node in graph.walk() for value in node.outputs}
-    not_asked_for, replaced = set(), set[Node]()
+    in_float, replaced = dict[str, Reason](), set[Node]()
 
     def grouped(node: Node) -> list[Node]:
         if node.op != "product" or not all(v.is_float and 0 not in v.shape for v in (*node.inputs[:2], *node.outputs)):
@@ -46,12 +51,14 @@ def group_experts(
         for found in filter(None, [_ragged(node), *(_gather_and_dot(node, side, makers, origins) for side in (1, 0))]):
             if not isinstance(view := origins.get(found.table), View) or view.path in state:
                 continue
-            if (chosen := rule_for(recipe, view.path, view.path)[1]) is None and view.path not in given:
-                continue
-            if view.path in given or recipe.experts or (chosen and chosen.experts):
-                replaced.update(found.replaced)
-                return found.rewrite()
-            not_asked_for.add(view.path)
+            if view.path not in given:
+                if (chosen := rule_for(recipe, view.path, view.path)[1]) is None:
+                    continue
+                if reason := _why_float(view.path, recipe, chosen, stored):
+                    in_float[view.path] = reason
+                    continue
+            replaced.update(found.replaced)
+            return found.rewrite()
         return [node]
 
     for region in list(graph.regions()):
@@ -62,25 +69,16 @@ def group_experts(
         for region in graph.regions():
             region.nodes = [node for node in region.nodes if node not in unread]
         replaced = replaced - unread if unread else set()
-    return not_asked_for
+    return in_float
 
 
-def name_the_fix(graph: Graph, assigned: Assignment, not_asked_for: Collection[str]) -> list[InFloat]:
-    """What stays in float, with the reason of each table of experts that only lacks the recipe's keyword."""
-    paths = dict(assigned.candidates)
-
-    def retold(entry: InFloat) -> InFloat:
-        is_table = entry.reason in (Reason.LOOKED_UP, Reason.UNUSUAL_RAGGED_DOT)
-        return (
-            InFloat(entry.site, Reason.EXPERTS)
-            if is_table and paths.get(entry.site, entry.site) in not_asked_for
-            else entry
-        )
-
-    for node in graph.walk():
-        if "in_float" in node.attributes:
-            node.attributes["in_float"] = retold(node.attributes["in_float"])
-    return list(map(retold, assigned.in_float))
+def _why_float(path: str, recipe: Recipe, chosen: Recipe, stored: Stored) -> Reason | None:
+    """`chosen` is the recipe of the rule that matches `path`."""
+    if (recipe.experts if chosen.experts is None else chosen.experts) is False:
+        return Reason.EXPERTS_OFF
+    if recipe.full_integer:
+        return Reason.EXPERTS_IN_FULL_INTEGER
+    return Reason.NOT_STORED if path in stored.left_out else None
 
 
 def _traced(fn: Callable[..., Any], inputs: list[Value], nodes: list[Node]) -> list[Value]:

@@ -1,6 +1,7 @@
 """From a jaxpr to a graph. Calls are inlined, and control flow around a product becomes regions."""
 
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -8,10 +9,12 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params, primitives
 from jax.sharding import NamedSharding
 
+import jaxq.ops
 from jaxq.model import control_flow
 from jaxq.model.graph import Binding, Graph, Node, Passing, Value
 
 PRODUCTS = ("dot_general", "conv_general_dilated", "ragged_dot_general", "scaled_dot")
+_OPS_FOLDER = Path(jaxq.ops.__file__).parent
 
 
 def import_jaxpr(closed: Any) -> Graph:
@@ -26,7 +29,7 @@ def opened(jaxpr: Any) -> Any:
 
 def inline(closed: Any, inputs: Sequence[Value], nodes: list[Node]) -> list[Value]:
     """Append the jaxpr's equations to `nodes`, and return its outputs."""
-    jaxpr, call = opened(closed), object()
+    jaxpr = opened(closed)
     constants = dict(zip(jaxpr.constvars, getattr(closed, "consts", ())))
     values = {var: Value(var.aval, constants.get(var)) for var in jaxpr.constvars}
     values.update(zip(jaxpr.invars, inputs, strict=True))
@@ -39,17 +42,25 @@ def inline(closed: Any, inputs: Sequence[Value], nodes: list[Node]) -> list[Valu
         if eqn.primitive is primitives.jit_p:
             operands = _placed(operands, eqn.params["in_shardings"], eqn.invars, nodes)
             first, results = len(nodes), inline(eqn.params["jaxpr"], operands, nodes)
+            is_jaxq_op = _is_jaxq_op(eqn.params["jaxpr"])
             for node in nodes[first:]:
                 node.sources += (eqn.source_info,)
+                node.in_jaxq_op |= is_jaxq_op
             results = _placed(results, eqn.params["out_shardings"], eqn.outvars, nodes)
         elif eqn.primitive is primitives.closed_call_p:
             results = inline(eqn.params["call_jaxpr"], operands, nodes)
         else:
             nodes.append(_node(eqn, operands))
             results = nodes[-1].outputs
-            nodes[-1].call, nodes[-1].sources = call, (eqn.source_info,)
+            nodes[-1].sources = (eqn.source_info,)
         values.update(zip(eqn.outvars, results, strict=True))
     return read(jaxpr.outvars)
+
+
+def _is_jaxq_op(closed: Any) -> bool:
+    """Whether a jitted function is one of jaxq's ops on QTensors. Those in `quantize.py` are given floats."""
+    source = Path(opened(closed).debug_info.func_filename or "")
+    return source.parent == _OPS_FOLDER and source.name != "quantize.py"
 
 
 def _placed(values: list[Value], shardings: Sequence[Any], variables: Sequence[Any], nodes: list[Node]) -> list[Value]:

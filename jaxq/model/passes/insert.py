@@ -70,7 +70,8 @@ class _Inserter:
         return self.codes[value]
 
     def floats(self, value: Value, nodes: list[Node], reader: Node | None = None, force: bool = False) -> Value:
-        if value not in self.codes or (self.beside_float and not force):
+        is_needed_unrounded = value in self.flow.entries and value in self.flow.unrounded
+        if value not in self.codes or is_needed_unrounded or (self.beside_float and not force):
             return value
         nodes.append(Node("dequantize", [self.codes[value]], [Value(value.aval)], context=reader and reader.context))
         return nodes[-1].outputs[0]

@@ -1,41 +1,38 @@
-"""Telling a layer's result from an additive mask, whose huge numbers would leave a grid no step for the scores."""
+"""Telling a layer's result from a value that may hold an additive mask.
 
-from collections.abc import Callable, Collection
+Calibration sees every constant and parameter, and mends a grid that a mask among them would spoil. What it cannot see
+is a mask that its batches never switch on, so an op gets no grid if its operand could be one.
+"""
 
-import numpy as np
+from collections.abc import Callable, Collection, Iterator
 
-from jaxq.core import checks
 from jaxq.model.graph import CONTROL_FLOW, Passing, Value
 from jaxq.model.passes.uses import CASTS, RESHAPES, SELECTIONS, Uses
-
-HUGE = 1e4  # and above, in size: what models put in place of the scores that a softmax is to leave out
 
 _PICKS = (*CASTS, *RESHAPES, *SELECTIONS, "stop_gradient", "neg", "div", "tile")  # as large as their first operand
 _MIXES = ("add", "sub", "mul", "select_n", "concatenate", "stack", "pad", "dynamic_update_slice", "scatter")
 _BOUNDED = ("softmax", "exp", "reduce_max", "reduce_min")  # what a mask is added for
 
 
-def may_be_a_mask(
-    value: Value,
-    uses: Uses,
-    is_ordinary: Callable[[Value], bool] = lambda value: False,
-    is_unknown: Callable[[Value], bool] = lambda value: False,
-) -> bool:
-    """Whether a huge constant, or a value that `is_unknown`, reaches `value` with nothing on the way to bound it."""
+def mixed_into(value: Value, uses: Uses, stop: Callable[[Value], bool] = lambda value: False) -> Iterator[Value]:
+    """`value` and the floats that reach it with nothing on the way to bound their size, short of those to `stop` at."""
     waiting, seen = [value], set()
     while waiting:
-        if (value := waiting.pop()) in seen or not value.is_float or is_ordinary(value):
-            continue
-        seen.add(value)
-        if is_unknown(value) or _is_huge(value):
-            return True
-        waiting += _made_of(value, uses)
-    return False
+        if (value := waiting.pop()) not in seen and value.is_float and not stop(value):
+            seen.add(value)
+            yield value
+            waiting += _made_of(value, uses)
 
 
-def _is_huge(value: Value) -> bool:
-    known = None if value.constant is None else checks.readable(value.constant, wait=True)
-    return known is not None and bool((abs(known.astype(np.float64)) >= HUGE).any())
+def is_switched(value: Value, uses: Uses) -> bool:
+    """Whether the data decides where `value` takes a constant: it is a flag cast to float, or a `where` with one."""
+    node = uses.makers.get(value)
+    if node is None or not uses.is_activation(value):
+        return False
+    if node.name == "select_n":
+        constants = [case for case in node.inputs[1:] if not uses.is_activation(case)]
+        return node.inputs[0] in uses.activations and any(uses.number(case) != 0 for case in constants)
+    return node.name == "convert_element_type" and not node.inputs[0].is_float
 
 
 def _made_of(value: Value, uses: Uses) -> list[Value]:

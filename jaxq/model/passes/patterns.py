@@ -4,6 +4,7 @@ A pattern looks at the start of a run of nodes, and yields a length and an op fo
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeAlias
@@ -12,7 +13,7 @@ import numpy as np
 
 from jaxq.core.granularity import Shape
 from jaxq.model.graph import Graph, Node, Value
-from jaxq.model.passes.probe import erf, evaluate, is_literal, sigmoid
+from jaxq.model.passes.probe import KINKS, erf, evaluate, is_literal, samples, sigmoid
 
 Matches: TypeAlias = Iterator[tuple[int, str]]
 
@@ -38,44 +39,70 @@ ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "gelu": lambda x: x * (1 + erf(x / math.sqrt(2))) / 2,
     "gelu_tanh": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
 }
+_BRANCHING = ("lt", "le", "gt", "ge", "eq", "ne", "max", "min", "clamp", "abs")
 
 
 @functools.lru_cache(maxsize=64)
-def _samples(shape: Shape) -> tuple[np.ndarray, list[tuple[str, np.ndarray]]]:
-    """Inputs of every size with a leading axis of samples, and what each known function makes of them."""
-    sizes = np.geomspace(0.01, 200, 48).reshape(-1, *(1,) * len(shape))
-    x = sizes * np.random.default_rng(0).normal(size=(len(sizes), *shape))
+def _known_functions(shape: Shape) -> list[tuple[str, np.ndarray]]:
+    """What each of them makes of the samples."""
+    x = samples(shape)
     known = [(name, fn(x)) for name, fn in ACTIVATIONS.items()]
     for axis in (axis for axis, n in enumerate(shape, 1) if n > 1):
         powers = np.exp(x - x.max(axis, keepdims=True))
         known.append(("softmax", powers / powers.sum(axis, keepdims=True)))
-    return x, known
+    return known
 
 
 def function_of_one_value(run: list[Node], around: Surroundings) -> Matches:
-    """An activation function or a softmax: whatever the primitives, they give its values."""
+    """An activation function or a softmax: whatever the primitives, they give its values.
+
+    Smooth formulas that agree on many samples are the same function. So the samples only have to show every branch.
+    """
     source = next((value for node in run for value in node.inputs if value in around.activations), None)
-    if source is None or not source.is_float:
+    if source is None or not source.is_float or run[0].name == "stop_gradient":
         return
-    x, known = _samples(tuple(n if n in (0, 1) else 2 for n in source.shape))
-    for length, y in enumerate(evaluate(run, {source: x}), 1):
-        # Constants were rounded to the model's float type.
-        tolerance = 1e-5 if source.dtype.itemsize >= 4 else 4e-3
-        if not all(map(_shows_in_samples, Graph([], run[length - 1 : length], []).walk())):
+    x = samples(source.shape)
+    values, matched = {source: x}, None
+    for length, (node, y) in enumerate(zip(run, evaluate(run, values)), 1):
+        # A `stop_gradient` after a layer is an op of its own, so that the layer keeps its integer form.
+        if node.name == "stop_gradient" and node.inputs[0] is matched:
             return
-        if y.shape != x.shape or not x.size:
+        if not x.size or not all(_shows_in_samples(inner, values, x) for inner in Graph([], [node], []).walk()):
+            return
+        if y.shape != x.shape:
             continue
         slope = y.flat[x.argmin()] / x.min()
         leaky = [("leaky_relu", np.maximum(x, slope * x))] if 1e-3 < slope < 0.9 else []
-        error, name = min((np.max(abs(y - wanted) / (1 + abs(x))), name) for name, wanted in known + leaky)
-        if error < tolerance:
+        known = _known_functions(x.shape[1:]) + leaky
+        error, name = min((np.max(abs(y - wanted) / (abs(x) + abs(wanted))), name) for name, wanted in known)
+        # Constants were rounded to the model's float type.
+        if error < (1e-5 if source.dtype.itemsize >= 4 else 4e-3):
+            matched = node.outputs[0]
             yield length, name
 
 
-def _shows_in_samples(node: Node) -> bool:
-    """A tiny or a huge constant does not, and `maximum(x, 1e-6)` would pass for a relu."""
-    sizes = (abs(float(value.constant)) for value in node.inputs if is_literal(value))
-    return all(size in (0, math.inf) or 1e-3 < size < 10 for size in sizes)
+def _shows_in_samples(node: Node, values: dict[Value, np.ndarray], x: np.ndarray) -> bool:
+    """A tiny or a huge constant does not show, and nor does a branch that is taken only between two samples."""
+    sizes = [abs(float(value.constant)) for value in node.inputs if is_literal(value)]
+    if not all(size in (0, math.inf) or 1e-3 < size < 10 for size in sizes):
+        return False
+    if node.name not in _BRANCHING or math.inf in sizes or len(set(node.inputs)) < len(node.inputs):
+        return True
+    if node.name in ("eq", "ne") or not all(value in values for value in node.inputs):
+        return False
+    operands = [
+        values[value].reshape(values[value].shape + (1,) * (x.ndim - values[value].ndim)) for value in node.inputs
+    ]
+    if not all(operand.ndim == x.ndim and np.less_equal(operand.shape, x.shape).all() for operand in operands):
+        return False  # The run has grown past the shape of its source, so it is no function of one value.
+    pairs = itertools.pairwise([*operands, np.zeros(())] if node.name == "abs" else operands)
+    return all(_switches_at_kinks(np.broadcast_to(a > b, x.shape), x) for a, b in pairs)
+
+
+def _switches_at_kinks(taken: np.ndarray, x: np.ndarray) -> bool:
+    """Whether a branch is taken on some of the intervals between the known kinks, and never on the others."""
+    intervals = np.searchsorted(KINKS, x)
+    return bool(taken.any() and not taken.all()) and set(intervals[taken]).isdisjoint(intervals[~taken])
 
 
 def pool(run: list[Node], around: Surroundings) -> Matches:

@@ -1,5 +1,6 @@
 """Running a few nodes on samples in NumPy, to see what function they are. Nothing is compiled."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxq.core.granularity import Shape
 from jaxq.model.graph import Node, Value
 
 erf = np.vectorize(math.erf, otypes=[float])
@@ -29,6 +31,30 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
 }
 
 
+# These appear in the derivatives that JAX writes.
+_IN_DERIVATIVES: dict[str, Callable[..., Any]] = {
+    "add_any": np.add,
+    "and": np.logical_and,
+    "eq": np.equal,
+    "one_minus_square": lambda x: 1 - x * x,
+}
+
+KINKS = np.array([-3.0, -1, 0, 1, 3, 6])  # where the known activation functions change their formula
+
+
+def samples(shape: Shape) -> np.ndarray:
+    """Values of every size, and on both sides of each kink. The first axis counts the samples."""
+    return _samples(tuple(n if n in (0, 1) else 2 for n in shape))
+
+
+@functools.lru_cache(maxsize=64)
+def _samples(shape: Shape) -> np.ndarray:
+    sizes = np.geomspace(0.01, 200, 48).reshape(-1, *(1,) * len(shape))
+    beside_kinks = np.concatenate([KINKS + side * (1e-3 + 1e-2 * abs(KINKS)) for side in (-1, 1)])
+    constant = np.multiply.outer(beside_kinks, np.ones(shape))
+    return np.concatenate([sizes * np.random.default_rng(0).normal(size=(len(sizes), *shape)), constant])
+
+
 def is_literal(value: Value) -> bool:
     return value.constant is not None and not value.shape and not isinstance(value.constant, jax.Array)
 
@@ -45,7 +71,7 @@ def evaluate(nodes: list[Node], samples: dict[Value, np.ndarray]) -> Iterator[np
         if len(node.outputs) != 1 or not all(value in samples for value in node.inputs):
             return
         with np.errstate(all="ignore"):
-            result = _result(node, [samples[value] for value in node.inputs])
+            result = _result(node, samples)
         if result is None:
             return
         samples[node.outputs[0]] = result
@@ -63,10 +89,11 @@ def summed_axes(softmax: Node) -> tuple[int, ...]:
     return next(tuple(map(int, node.params["axes"])) for node in softmax.regions[0].walk() if node.name == "reduce_sum")
 
 
-def _result(node: Node, inputs: list[np.ndarray]) -> np.ndarray | None:
+def _result(node: Node, samples: dict[Value, np.ndarray]) -> np.ndarray | None:
+    inputs = [samples[value] for value in node.inputs]
     name, params, rank = node.name, node.params, len(getattr(node.outputs[0].aval, "shape", ()))
-    if name in ELEMENTWISE:
-        return ELEMENTWISE[name](*(x.reshape(x.shape + (1,) * (1 + rank - x.ndim)) for x in inputs)).astype(float)
+    if (formula := ELEMENTWISE.get(name) or _IN_DERIVATIVES.get(name)) is not None:
+        return formula(*(x.reshape(x.shape + (1,) * (1 + rank - x.ndim)) for x in inputs)).astype(float)
     if name == "integer_pow":
         return inputs[0] ** params["y"]
     if name in ("reduce_max", "reduce_sum"):
@@ -76,11 +103,11 @@ def _result(node: Node, inputs: list[np.ndarray]) -> np.ndarray | None:
         lengths = dict(zip(params["broadcast_dimensions"], inputs[0].shape[1:]))
         return inputs[0].reshape(len(inputs[0]), *(lengths.get(axis, 1) for axis in range(rank)))
     is_cast = name == "convert_element_type" and node.outputs[0].is_float
-    if is_cast or (node.op == "move" and node.attributes["moves"] == [()]):
+    if is_cast or name == "stop_gradient" or (node.op == "move" and node.attributes["moves"] == [()]):
         return inputs[0]
     if name == "custom_jvp_call":  # as relu is
         (body,) = node.regions
-        samples = dict(zip(body.inputs, inputs))
+        samples.update(zip(body.inputs, inputs))
         list(evaluate(body.nodes, samples))
         return samples.get(body.outputs[0])
     return None

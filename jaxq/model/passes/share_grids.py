@@ -4,7 +4,7 @@ import collections
 from collections.abc import Collection, Mapping
 
 from jaxq.model.graph import Value
-from jaxq.model.integer_ops import Dataflow, IntegerOp, Layers, SharedGrid
+from jaxq.model.integer_ops import Dataflow, IntegerOp, Layers, SharedGrid, input_key, output_key
 from jaxq.model.passes.uses import Uses
 from jaxq.model.recipe import Recipe, Spec, rule_for
 
@@ -19,12 +19,12 @@ def share_grids(
                 flow.entries.add(value)
                 flow.grids[value] = SharedGrid("", [value], layers[value], recipe.activations)
             if not flow.grids[value].name and op.name and not op.keeps_grid:
-                flow.grids[value].name = f"{op.name}/input" + f"#{i + 1}" * (i > 0)
+                flow.grids[value].name = input_key(op.name, i)
         if op.keeps_grid:
             flow.grids |= dict.fromkeys(op.outputs, flow.grids[op.operands[0]])
         elif op in give_codes:
             op.grid = SharedGrid(
-                f"{op.name}/output", list(op.outputs), op.layers, recipe.activations, op.kind == "softmax"
+                output_key(op.name), list(op.outputs), op.layers, recipe.activations, op.kind == "softmax"
             )
             flow.grids[op.outputs[0]] = op.grid
         if op.kind == "concatenate":

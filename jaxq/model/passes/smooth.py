@@ -30,10 +30,24 @@ def only_multiplied(graph: Graph, origins: Mapping[Value, Origin]) -> set[str]:
     }
 
 
-def smooth(sites: list[Site], paths: Collection[str]) -> None:
+def smooth(graph: Graph, sites: list[Site], paths: Collection[str]) -> None:
     """Give each site of `paths` that asks for it the name of its vector. Sites that read the same values share one."""
     unasked = {site.layout for site in sites if not site.smooth}
     names = {site.layout: site.name for site in reversed(sites)}
+    frozen = _behind_stop_gradient(graph)
     for site in sites:
+        site.product.attributes["has_frozen_weight"] = site.product.inputs[site.side] in frozen
         if site.view.path in paths and site.layout not in unasked:
             site.product.attributes["smoothing"] = names[site.layout]
+
+
+def _behind_stop_gradient(graph: Graph) -> set[Value]:
+    """The results of `stop_gradient`, and what shape ops and scans make of them."""
+    found: set[Value] = set()
+    for node in graph.walk(into_opaque=False):
+        if node.op == "move" and (node.name == "stop_gradient" or node.inputs[0] in found):
+            found.update(node.outputs)
+        for region in node.regions if node.op in CONTROL_FLOW else ():
+            passed = zip(region.inputs, region.bindings)
+            found.update(x for x, (operand, _) in passed if operand is not None and node.inputs[operand] in found)
+    return found

@@ -16,10 +16,11 @@ def normalizations(uses: Uses) -> set[Node]:
     found: set[Node] = set()
 
     def mark(value: Value, above: int) -> None:
-        if depths.get(value, 0) > above and (node := uses.makers[value]) not in found:
-            found.add(node)
-            for operand in node.inputs:
-                mark(operand, above)
+        waiting = [value]
+        while waiting:
+            if depths.get(value := waiting.pop(), 0) > above and (node := uses.makers[value]) not in found:
+                found.add(node)
+                waiting += node.inputs
 
     def is_broadcast(value: Value, to: Value) -> bool:
         maker = uses.makers.get(value)

@@ -3,17 +3,22 @@
 import dataclasses
 from collections.abc import Mapping
 
-import jax
-
 from jaxq.model.graph import Graph, Node, Value
 from jaxq.model.moves import View
 from jaxq.model.origins import Origin
+from jaxq.model.recipe import Recipe, rule_for
+from jaxq.model.stored import Stored
 
 
-def unfuse(graph: Graph, origins: Mapping[Value, Origin]) -> None:
-    if jax.sharding.get_abstract_mesh().explicit_axes:
-        return
-    makers = {value: node for node in graph.walk() for value in node.outputs}
+def unfuse(graph: Graph, origins: Mapping[Value, Origin], recipe: Recipe, stored: Stored) -> None:
+    def is_stored_in_float(joined: Node) -> bool:
+        """Then the product stays whole, since a full-integer model's other ops are named after it."""
+        paths = {view.path for view in map(origins.get, joined.inputs) if isinstance(view, View)}
+        wanted = {path for path in paths if rule_for(recipe, path, path)[1]}
+        return bool(wanted) and wanted <= stored.left_out
+
+    nodes = [node for node in graph.walk() if node.name != "concatenate" or not is_stored_in_float(node)]
+    makers = {value: node for node in nodes for value in node.outputs}
     for region in graph.regions():
         region.nodes = [part for node in region.nodes for part in _unfused(node, makers, origins)]
 
@@ -27,8 +32,7 @@ def _unfused(product: Node, makers: Mapping[Value, Node], origins: Mapping[Value
         while chain[0] is not None and chain[0].name in ("convert_element_type", "pvary"):
             chain.insert(0, makers.get(chain[0].inputs[0]))
         joined, *casts = chain
-        # Only within one function: looking further would add sites, and keys, to models that users have saved.
-        if joined is None or joined.name != "concatenate" or any(n and n.call is not product.call for n in chain):
+        if joined is None or joined.name != "concatenate":
             continue
         axis = _result_axis(product, side, joined.params["dimension"])
         if axis is not None and all(map(is_weight, joined.inputs)) and not is_weight(product.inputs[1 - side]):

@@ -13,19 +13,6 @@ from jaxq.model.passes.probe import ELEMENTWISE
 CASTS = ("convert_element_type", "copy", "name", "pvary", "sharding_constraint", "reshard")
 RESHAPES = ("reshape", "squeeze", "broadcast_in_dim")
 SELECTIONS = ("transpose", "slice", "dynamic_slice", "rev", "split", "unstack", "gather", "reduce_max", "reduce_min")
-_PASS_ZEROS = (
-    *CASTS,
-    *RESHAPES,
-    *SELECTIONS,
-    "add",
-    "mul",
-    "div",
-    "neg",
-    "sqrt",
-    "reduce_sum",
-    "concatenate",
-    "select_n",
-)
 
 
 class Uses:
@@ -41,8 +28,10 @@ class Uses:
         self.sliced: dict[Value, tuple[Value, Value]] = {}  # a scan's input -> the stack, and the counter
         self.outside: dict[Value, Value] = {}  # a region's input -> the operand that it starts as, or is a slice of
         self.noise: set[Value] = set()  # what is random, and made of no activation
+        # For a region's input or the result of a loop or a branch, the values that it can be.
+        self.across_regions: dict[Value, list[Value]] = collections.defaultdict(list)
+        self._numbers: dict[Value, float | None] = {}
         self._visit(graph, None)
-        self.unrounded = self._kept_from_zero()
 
     def _visit(self, region: Graph, owner: Node | None) -> None:
         for node in region.nodes:
@@ -53,6 +42,9 @@ class Uses:
             mixed = [value in self.noise for value in node.inputs if value in self.noise or value in self.activations]
             if node.name in ("random_bits", "rng_bit_generator") or (mixed and all(mixed)):
                 self.noise.update(node.outputs)
+            self._numbers |= {value: self._computed_number(node) for value in node.outputs if value.is_float}
+            for value, source in region_edges(node):
+                self.across_regions[value].append(source)
             for inner in node.regions if node.op in CONTROL_FLOW else ():
                 for value, (operand, passing) in zip(inner.inputs, inner.bindings):
                     if operand is not None:
@@ -62,21 +54,6 @@ class Uses:
                 self._visit(inner, node)
         for value in region.outputs:
             self.readers[value].append(owner)
-
-    def _kept_from_zero(self) -> set[Value]:
-        """What a logarithm or a division reads, and the values whose zeros would reach it. Rounding would make some."""
-        found: set[Value] = set()
-        for node in reversed(self.regions):
-            operands = list(filter(self.is_activation, node.inputs))
-            if node.name in ("log", "log1p", "atanh", "rsqrt", "pow", "div") or (
-                node.name == "integer_pow" and node.params["y"] < 0
-            ):
-                found.update(filter(self.is_activation, node.inputs[node.name == "div" :]))
-            is_square = len(set(operands)) < len(operands)  # of a variance, which one rounded value does not make zero
-            passes = node.name in _PASS_ZEROS or (node.name in ("sub", "max", "min", "clamp") and len(operands) == 1)
-            if passes and not is_square and not found.isdisjoint(node.outputs):
-                found.update(operands)
-        return found
 
     def is_activation(self, value: Value) -> bool:
         return value in self.activations and value.is_float and value not in self.noise
@@ -104,7 +81,10 @@ class Uses:
         if value.constant is not None:
             known = checks.readable(value.constant, wait=True) if math.prod(value.shape) == 1 else None
             return None if known is None else float(np.asarray(known, float).item())
-        if (node := self.makers.get(value)) is None or not value.is_float or value in self.activations:
+        return self._numbers.get(value)
+
+    def _computed_number(self, node: Node) -> float | None:
+        if node.outputs[0] in self.activations:
             return None
         if node.name in (*CASTS, *RESHAPES, "stop_gradient"):
             return self.number(node.inputs[0])
@@ -115,27 +95,38 @@ class Uses:
 
     def computation(self, value: Value, counters: tuple[Value, ...] = ()) -> Graph | None:
         """How `value` is made from parameters and constants alone, if it is. It may be sliced by `counters`' scans."""
-        graph, seen = Graph([], [], [value]), set()
+        graph, seen = Graph([], [], [value]), set[Value]()
+        waiting: list[Value | Node] = [value]
+        while waiting:
+            if isinstance(step := waiting.pop(), Node):  # All of its inputs have been added by now.
+                seen.update(step.outputs)
+                graph.nodes.append(step)
+            elif checks.is_tracer(step.constant) or step in self.activations or step in self.noise:
+                return None
+            elif step not in seen and step.constant is None:
+                node = self.makers.get(step)
+                if step in self.sliced and self.sliced[step][1] in counters:
+                    node = Node("pick", list(self.sliced[step]), [step])
+                if node is not None and node.op not in (*CONTROL_FLOW, "product") and node.name != "dim_as_value":
+                    waiting += [node, *reversed(node.inputs)]
+                elif step in self.graph.inputs or step in counters:
+                    seen.add(step)
+                    graph.inputs.append(step)
+                else:
+                    return None
+        return graph
 
-        def add(value: Value) -> bool:
-            if value in seen or value.constant is not None:
-                return not checks.is_tracer(value.constant)
-            if value in self.activations or value in self.noise:
-                return False
-            node = self.makers.get(value)
-            if value in self.sliced and self.sliced[value][1] in counters:
-                node = Node("pick", list(self.sliced[value]), [value])
-            if node is None:
-                seen.add(value)
-                graph.inputs.append(value)
-                return value in self.graph.inputs or value in counters
-            if node.op in (*CONTROL_FLOW, "product") or node.name == "dim_as_value" or not all(map(add, node.inputs)):
-                return False
-            seen.update(node.outputs)
-            graph.nodes.append(node)
-            return True
 
-        return graph if add(value) else None
+def region_edges(node: Node) -> Iterator[tuple[Value, Value]]:
+    """For a loop or a branch: each input of its regions and each of its results, with a value that it can be."""
+    for region in node.regions if node.op in CONTROL_FLOW else ():
+        bound = list(zip(region.inputs, region.bindings))
+        yield from ((value, node.inputs[operand]) for value, (operand, _) in bound if operand is not None)
+        carried = [value for value, (_, passing) in bound if passing is Passing.CARRIED]
+        yield from zip(carried, node.regions[-1].outputs)
+        yield from zip(node.outputs, carried)  # A loop may not run at all.
+        if region is not node.regions[0] or node.op != "while":
+            yield from zip(node.outputs, region.outputs)
 
 
 def rearranges(node: Node) -> bool:
