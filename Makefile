@@ -10,7 +10,7 @@ H100_JAX ?= newest
 H100_VENV := .venv-h100-$(H100_JAX)
 H100_PYTHON := JAX_PLATFORMS=cpu JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1 $(H100_VENV)/bin/python
 
-.PHONY: demo chat test test-slow test-h100 check-device lint bench bench-h100 docs notebooks run-notebooks
+.PHONY: demo chat test test-slow fuzz test-h100 check-device lint bench bench-h100 docs notebooks run-notebooks
 
 demo: $(VENV)/has-examples
 	$(BIN)/python examples/digits.py
@@ -23,6 +23,9 @@ test: $(VENV)/has-test
 
 test-slow: $(VENV)/has-test
 	$(BIN)/python -m pytest -n 2 --dist worksteal -m slow $(ARGS)
+
+fuzz: $(VENV)/has-test
+	$(BIN)/python -m tests.fuzz $(ARGS)
 
 test-h100: $(H100_VENV)/has-plugin
 	$(H100_PYTHON) -m pytest -n 2 --dist worksteal tests/h100 $(ARGS)
