@@ -36,8 +36,7 @@ def check_sixteen_bits(program):
     """Values and gradients are the float model's, and are finite where those are."""
     params, (x, *others) = program.params(), program.arguments(BATCH)
     plan = jaxq.prepare(program.fn, params, x, *others, recipe=program.recipe(wide=True))
-    # A wider batch sets the ranges too, so that rounding cannot push the largest values off their grids.
-    qstate = plan.calibrate(params, [(x, *others), ((1.1 * x).astype(x.dtype), *others)])
+    qstate = _with_headroom(plan.calibrate(params, [(x, *others)]))
     in_float = _per_example(lambda params, x: program.fn(params, x, *others))
     exact = in_float(params, x)
     found = _per_example(lambda params, x, qstate: plan.apply(params, qstate, x, *others))(params, x, qstate)
@@ -90,6 +89,12 @@ def check_onnx_runtime(program, plan, qmodel, folder):
 
 
 BACK_ENDS = [check_onnx_runtime]
+
+
+def _with_headroom(qstate):
+    """Rounding can push the largest value just off its grid, where it is clipped and rightly gets no gradient."""
+    wider = {name: entry | {"log_scale": entry["log_scale"] + 0.1} for name, entry in qstate["activations"].items()}
+    return qstate | {"activations": wider}
 
 
 def _per_example(fn):
