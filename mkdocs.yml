@@ -11,7 +11,6 @@ plugins:
         python:
           options:
             docstring_options: { warn_missing_types: false }
-            extensions: ["docs/hooks.py:FencedExamples"]
             filters: ["!^_"]
             merge_init_into_class: true
             separate_signature: true

@@ -1,8 +1,11 @@
-"""What a plan costs beside the float model: compiling ResNet-18, and a call with 300 parameters."""
+"""What a plan costs beside the float model: compiling ResNet-18 and deep models, and a call with 300 parameters."""
 
 import functools
+import multiprocessing
+import resource
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import jax
@@ -66,6 +69,43 @@ def first_calls() -> dict[str, float]:
     return times
 
 
+def of_depth(layers: int) -> dict[str, float]:
+    """Seconds from `prepare` to a compiled `infer`, for residual layers that are written out, and peak megabytes."""
+
+    def model(params: list[dict[str, Array]], x: Array) -> Array:
+        for layer in params:
+            x += jax.nn.gelu(jax.nn.standardize(x) @ layer["up"]) @ layer["down"]
+        return x
+
+    def peak() -> float:
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
+
+    def steps(layers: int) -> dict[str, float]:
+        rng, times = np.random.default_rng(0), [time.perf_counter()]
+        params = [
+            {name: rng.standard_normal((64, 64), np.float32) / 8 for name in ("up", "down")} for _ in range(layers)
+        ]
+        plan = jaxq.prepare(model, params, x := rng.standard_normal((32, 64), np.float32))
+        times.append(time.perf_counter())
+        qmodel = jax.block_until_ready(plan.convert(params, plan.calibrate(params, [(x,)])))
+        times.append(time.perf_counter())
+        jax.jit(plan.infer).lower(qmodel, x).compile()
+        times.append(time.perf_counter())
+        return dict(zip(("`prepare`, s", "`calibrate` and `convert`, s", "Compiling `infer`, s"), np.diff(times)))
+
+    steps(1)  # This pays for what is done once in a process.
+    before = peak()
+    return steps(layers) | {"Added peak memory, MB": peak() - before}
+
+
+def growth_with_depth() -> None:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+        shallow, deep = pool.map(of_depth, (10, 100))
+    print_header("A residual model", "10 layers", "100 layers", "Ratio")
+    for name in shallow:
+        print_row(name, f"{shallow[name]:.2f}", f"{deep[name]:.2f}", f"{deep[name] / shallow[name]:.1f}")
+
+
 def call_overhead() -> dict[str, float]:
     """150 layers so small that passing their 300 arrays is most of the time."""
 
@@ -108,6 +148,8 @@ def run() -> None:
     print_header("ResNet-18, first call", "Seconds", "Over the float model's tracing and compiling")
     for name in list(times)[1:]:
         print_row(name, f"{times[name]:.2f}", f"{times[name] / times['float']:.1f}")
+    print()
+    growth_with_depth()
     print()
     times = call_overhead()
     print_header("A call with a `qmodel` of 300 parameters", "Milliseconds", "Over the jitted float model")

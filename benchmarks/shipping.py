@@ -17,9 +17,11 @@ from onnxruntime import quantization
 import jaxq
 from benchmarks.timing import print_header, print_row, race
 from examples import resnet18
-from jaxq.model import inference
-from jaxq.model.evaluate import Tap, evaluate
-from jaxq.model.trees import partition
+from jaxq.graph.evaluate import Tap, evaluate
+from jaxq.plan import prepared_call
+from jaxq.runtime import inference
+from jaxq.runtime.insert_conversions import insert_conversions
+from jaxq.runtime.quantized_nodes import IntegerNode, QuantizedProduct
 
 RECIPES = {"jaxq": jaxq.Recipe(full_integer=True), 'jaxq, `"tight"` weights': resnet18.RECIPE}
 SIGNED = "jaxq, `signed_weights=True`"
@@ -104,12 +106,17 @@ def layer_by_layer(path: Path, plan: jaxq.Plan, qmodel: Any, images: np.ndarray)
 
     @jax.jit
     def run(qmodel: Any, images: Any, theirs: dict[str, Any]) -> Any:
-        call = partition(((images,), {}), "images")
-        program = inference.program_of_converted(plan._model, call, qmodel)
-        quantized, stored = program.converted(qmodel)
-        ops = {node.outputs[0]: op.name for node in quantized.graph.nodes if (op := node.attributes.get("op"))}
-        taps = {value: Tap(name, (), swap) for value, name in ops.items() if name}
-        return evaluate(quantized.graph, stored | program.arguments(call), taps, theirs)[1]
+        model, call = prepared_call(plan, (images,), {})
+        model, parts = inference.opened(model, qmodel)
+        program = inference.trace_converted(model, parts, call)
+        quantized = insert_conversions(program, parts.params)
+        ops = {
+            node.outputs[0]: node.op
+            for node in quantized.graph.nodes
+            if isinstance(node, QuantizedProduct | IntegerNode)
+        }
+        taps = {value: Tap(op.name, (), swap) for value, op in ops.items() if op and op.name}
+        return evaluate(quantized.graph, quantized.inputs(parts) | program.argument_values(call), taps, theirs)[1]
 
     found = run(qmodel, images, theirs)
     return {site: (1 - int(count) / theirs[site].size, int(most)) for site, (count, most) in found.items()}

@@ -4,7 +4,6 @@ import inspect
 import re
 from pathlib import Path
 
-import griffe
 from mkdocs.exceptions import PluginError
 from mkdocs.structure.files import File
 
@@ -12,14 +11,6 @@ import jaxq
 
 ROOT = Path(__file__).parent.parent
 README = (ROOT / "README.md").read_text("utf-8")
-
-
-class FencedExamples(griffe.Extension):
-    """Markdown would take a docstring's `>>>` for a quotation."""
-
-    def on_instance(self, *, obj, **_):
-        if obj.docstring:
-            obj.docstring.value = re.sub(r"(?m)^>>> .*(\n.+)*", r"```pycon\n\g<0>\n```", obj.docstring.value)
 
 
 def on_config(config):

@@ -70,7 +70,7 @@ def save_checkpoint(folder, qmodel, activations=None):
     """Undo `load_params` for a converted model. The tied embedding goes back to floats, as transformers needs it."""
     tensors = {}
     for path, x in qmodel["params"].items():
-        if path.endswith(("/smoothing", "]")):  # for `save` to refuse, since the model is wrong without them
+        if path.endswith("]"):  # `save` refuses a layer that is stored separately, and the model is wrong without it.
             tensors[path] = x
         elif path.startswith("layers/"):
             tensors |= {f"model.layers.{i}.{path.removeprefix('layers/')}.weight": layer for i, layer in enumerate(x)}

@@ -4,21 +4,20 @@ from jaxq import aimet, hf, onnx, plot, qnn
 from jaxq.calibrate.choose import choose_qparams
 from jaxq.calibrate.noise import sqnr
 from jaxq.calibrate.observers import Observer
+from jaxq.collect.batches import Batch
 from jaxq.core.grad_carrier import differentiable
 from jaxq.core.qparams import QParams
 from jaxq.core.qtensor import QTensor
 from jaxq.core.qtype import QType, nf4, qint2, qint4, qint8, qint16, qint32, quint2, quint4, quint8, quint16
 from jaxq.core.real import live
 from jaxq.core.warn import QuantizationWarning
-from jaxq.formats import jax_export as _jax_export  # noqa: F401
-from jaxq.formats.files import load, save
-from jaxq.formats.onnx_bytes import from_onnx_bytes, to_onnx_bytes
+from jaxq.io.native import jax_export as _jax_export  # noqa: F401
+from jaxq.io.native import pickles as _pickles  # noqa: F401
+from jaxq.io.native.files import load, save
+from jaxq.io.onnx_bytes import from_onnx_bytes, to_onnx_bytes
 from jaxq.kernels.pallas import use_pallas
-from jaxq.model.batches import Batch
-from jaxq.model.language_model import quantize_language_model
-from jaxq.model.plan import Plan, prepare
-from jaxq.model.recipe import Recipe, Spec
-from jaxq.model.report import Report
+from jaxq.language_model import quantize_language_model
+from jaxq.methods.report.table import Report
 from jaxq.ops.activations import hardtanh, leaky_relu, prelu, relu, relu6
 from jaxq.ops.arithmetic import add, add_relu, mul, sub
 from jaxq.ops.concatenate import concatenate
@@ -36,6 +35,8 @@ from jaxq.ops.resize import resize
 from jaxq.ops.shape import batched
 from jaxq.ops.sharding import partition_specs, shard
 from jaxq.ops.writes import dynamic_update_slice
+from jaxq.plan import Plan, prepare
+from jaxq.planning.recipe import Recipe, Spec
 
 __all__ = [
     "Batch",

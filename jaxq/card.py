@@ -8,19 +8,29 @@ import numpy as np
 from jaxq.core import checks
 from jaxq.core.element import IntegerElement, element_of
 from jaxq.core.qparams import summarize
-from jaxq.core.qtensor import QTensor, as_sorted, describe_grid, grid_of, packing_of, read_codes, shown_scale
+from jaxq.core.qtensor import (
+    QTensor,
+    describe_grid,
+    packing_of,
+    read_codes,
+    shown_scale,
+    stored_grid,
+)
 from jaxq.core.qtype import QType
 
 _SAMPLE = 2**18
 _MOST_BARS, _WIDTH, _HEIGHT = 64, 256, 64
-# Text takes the page's own colour, and these read on white and on black.
+# Text inherits the page's colour. These two colours are legible on both white and black.
 _BLUE, _GREY = "#4c8fd6", "rgba(128,128,128,0.5)"
 
 
 def card(q: QTensor) -> str | None:
-    """The tensor's facts and a histogram of its codes. None, which asks for `repr`, if its leaves are placeholders."""
+    """Render the tensor's properties and a histogram of its codes as HTML.
+
+    If its leaves are placeholders, return None, which makes the notebook fall back to `repr`.
+    """
     try:
-        grid, size, nbytes = grid_of(as_sorted(q)), q.size, q.nbytes
+        grid, size, nbytes = stored_grid(q), q.size, q.nbytes
     except (AttributeError, TypeError, ValueError):
         return None
     facts = {
@@ -30,7 +40,7 @@ def card(q: QTensor) -> str | None:
         "bytes": f"{nbytes:,}" + (f", {nbytes / (4 * size):.1%} of float32" if size else ""),
     }
     picture = ""
-    if (codes := _some_codes(q)) is not None:
+    if (codes := _sample_codes(q)) is not None:
         places, ends = _in_rising_order(codes, q.dtype)
         low, high = (np.mean(places == place) for place in ends)
         facts["on the bounds"] = f"{low:.2%} lowest, {high:.2%} highest"
@@ -53,14 +63,14 @@ def _summary(leaf: object) -> str:
     return summarize(leaf).replace("..", " to ") if concrete else "not computed yet"
 
 
-def _some_codes(q: QTensor) -> np.ndarray | None:
-    """All of a small tensor's codes, or a random sample, since a stride could keep hitting one channel."""
+def _sample_codes(q: QTensor) -> np.ndarray | None:
+    """Return all of a small tensor's codes, or else a random sample, since a stride could keep hitting one channel."""
     chosen = np.arange(q.size) if q.size <= _SAMPLE else np.random.default_rng(0).integers(q.size, size=_SAMPLE)
     return read_codes(q, np.unravel_index(chosen, q.shape) if q.shape else ()) if q.size else None
 
 
 def _in_rising_order(codes: np.ndarray, dtype: QType) -> tuple[np.ndarray, dict[int, str]]:
-    """Each code's place among the type's values, and the first and last place with their labels."""
+    """Return each code's rank among the type's values, and labels for the first and the last rank."""
     if isinstance(element := element_of(dtype), IntegerElement):
         return codes, {code: str(code) for code in (dtype.qmin, dtype.qmax)}
     levels = element.levels
@@ -68,7 +78,7 @@ def _in_rising_order(codes: np.ndarray, dtype: QType) -> tuple[np.ndarray, dict[
 
 
 def _histogram(places: np.ndarray, bits: int, ends: dict[int, str], caption: str) -> str:
-    """Made of plain boxes, because notebooks strip SVG from outputs that they do not trust."""
+    """Draw the histogram with plain boxes, because notebooks strip SVG from outputs that they do not trust."""
     bars, (_, last), (low, high) = min(2**bits, _MOST_BARS), ends, ends.values()
     counts, _ = np.histogram(np.minimum(places, last), bars, (last + 0.5 - 2**bits, last + 0.5))
     boxes = "".join(

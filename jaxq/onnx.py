@@ -3,8 +3,8 @@
 import functools
 from typing import Any
 
-from jaxq.formats.atomic import FilePath, as_path
-from jaxq.model.plan import Plan
+from jaxq.io.atomic import FilePath, as_path
+from jaxq.plan import Plan
 
 __all__ = ["save"]
 
@@ -19,22 +19,28 @@ def save(
     standard_ops: bool = False,
     **kwargs: Any,
 ) -> None:
-    """Write `plan.infer(qmodel, ...)` as an ONNX graph, which gives its values in ONNX Runtime with default options.
+    """Write `plan.infer(qmodel, ...)` as an ONNX graph.
 
-    `args` and `kwargs` are an example, whose arrays become the graph's inputs. Keywords start from those that
-    `prepare` got. The batch axis is dynamic, or a warning says why it cannot be. To choose the dynamic axes yourself,
-    pass `jax.ShapeDtypeStruct`s with lengths from `jax.export.symbolic_shape`.
+    The graph gives the values of `plan.infer` in ONNX Runtime with default options. Its batch axis is dynamic, or a
+    warning says why it cannot be. To choose the dynamic axes yourself, pass `jax.ShapeDtypeStruct`s with lengths from
+    `jax.export.symbolic_shape` as the example.
 
-    int8 weights are written as uint8 of the same real values. `signed_weights=True` keeps them signed, which is faster
-    on x86 with VNNI, but makes ONNX Runtime's sums saturate on x86 without it.
+    Args:
+        path: The file to write. If saving fails, an earlier file stays intact.
+        plan: The plan from `prepare`.
+        qmodel: The converted model, from `plan.convert`.
+        *args: The positional arguments of an example call. Its arrays become the graph's inputs.
+        signed_weights: Whether to keep int8 weights signed. That is faster on x86 with VNNI, but makes ONNX Runtime's
+            sums saturate on x86 without it. By default they are written as uint8 with the same real values.
+        standard_ops: Whether to write a product of floats with quantized weights as DequantizeLinear and MatMul, which
+            other runtimes read too. ONNX Runtime then rounds that product's input to 8 bits. By default it is written
+            as ONNX Runtime's own MatMulNBits.
+        **kwargs: The keyword arguments of the example call. They add to, or override, those that `prepare` got.
 
-    A product of floats with quantized weights is written as ONNX Runtime's own MatMulNBits. `standard_ops=True` writes
-    DequantizeLinear and MatMul, which other runtimes read too. ONNX Runtime then rounds that product's input to 8 bits.
-
-    An op that has no translation raises `NotImplementedError`, with its line. A save that fails leaves an earlier
-    file whole.
+    Raises:
+        NotImplementedError: If an op has no translation. The message gives its line in your code.
     """
-    from jaxq.export import files, model, qdq
+    from jaxq.io.onnx import files, model, qdq
 
     make_quantizers = functools.partial(qdq.QDQ, signed_weights, standard_ops)
     files.write(as_path(path), model.to_onnx(plan, qmodel, args, kwargs, make_quantizers)[0])

@@ -21,7 +21,7 @@ from jaxq.core.granularity import block_sizes
 from jaxq.core.qparams import QParams, jitted_fit
 from jaxq.core.qtensor import QTensor, grid_of
 from jaxq.core.qtype import QType
-from jaxq.model.report import Report
+from jaxq.methods.report.table import Report
 from jaxq.ops.quantize import fake_quantize, quantize
 
 if TYPE_CHECKING:
@@ -29,13 +29,21 @@ if TYPE_CHECKING:
 
 __all__ = ["error_by_bits", "histogram", "noise", "scales", "staircase"]
 
-_MOST_LINES = 64  # more would merge into one grey
+_MOST_LINES = 64  # More lines than this would merge into a grey area.
 
 
 def staircase(grid: QParams | QTensor, *, ax: Axes | None = None) -> Axes:
-    """What a grid with one scale makes of each input, and the straight-through gradient with respect to that input.
+    """Plot how a grid rounds each input, and the straight-through gradient with respect to that input.
 
-    >>> ax = jaxq.plot.staircase(jaxq.QParams(0.5, dtype=jaxq.qint2))
+    Args:
+        grid: A grid with one scale, or a tensor on such a grid.
+        ax: The matplotlib axes to draw on. Defaults to those of a new figure.
+
+    Returns:
+        The axes that were drawn on.
+
+    Examples:
+        >>> ax = jaxq.plot.staircase(jaxq.QParams(0.5, dtype=jaxq.qint2))
     """
     qparams = _as_qparams(grid)
     if np.size(qparams.scale) != 1 or np.size(qparams.zero_point) != 1:
@@ -62,12 +70,22 @@ def staircase(grid: QParams | QTensor, *, ax: Axes | None = None) -> Axes:
 
 
 def histogram(x: ArrayLike, grid: QParams | QTensor, *, ax: Axes | None = None) -> Axes:
-    """The finite values of `x`, with the grid's codes as lines and the clipped tails in red.
+    """Plot a histogram of values, with the grid's codes as lines and the clipped tails in red.
 
-    A grid with many scales has no one place among the values, so then each value is measured in its own steps.
+    A grid with many scales has no single position among the values, so each value is then measured in steps of its own
+    scale.
 
-    >>> x = np.linspace(-1, 1, 100) ** 3
-    >>> ax = jaxq.plot.histogram(x, jaxq.QParams(0.1, dtype=jaxq.qint4))
+    Args:
+        x: The values. Only the finite ones are drawn.
+        grid: A grid that fits the shape of `x`, or a tensor on such a grid.
+        ax: The matplotlib axes to draw on. Defaults to those of a new figure.
+
+    Returns:
+        The axes that were drawn on.
+
+    Examples:
+        >>> x = np.linspace(-1, 1, 100) ** 3
+        >>> ax = jaxq.plot.histogram(x, jaxq.QParams(0.1, dtype=jaxq.qint4))
     """
     values, qparams = _values(x), _as_qparams(grid)
     dtype, full = qparams.dtype, jitted_fit(qparams, values.shape).spread(values.shape)
@@ -82,7 +100,7 @@ def histogram(x: ArrayLike, grid: QParams | QTensor, *, ax: Axes | None = None) 
     def position(code: Any) -> Any:
         return (code - zero_point.item()) * step.item() if shared else code
 
-    # Bins end where rounding and clipping do, or their counts would ripple.
+    # Bin edges line up with the rounding and clipping thresholds, because otherwise the counts would ripple.
     levels = _levels(dtype)
     first, last = levels[0] - (levels[1] - levels[0]) / 2, levels[-1] + (levels[-1] - levels[-2]) / 2
     low, high = codes.min(initial=first) - first, codes.max(initial=last) - first
@@ -106,11 +124,22 @@ def histogram(x: ArrayLike, grid: QParams | QTensor, *, ax: Axes | None = None) 
 def error_by_bits(
     x: ArrayLike, bits: Iterable[int] = range(2, 9), *, label: str | None = None, ax: Axes | None = None, **options: Any
 ) -> Axes:
-    """The `sqnr` of `x` in a signed type of each width. `options` go to `choose_qparams`.
+    """Plot the `sqnr` of an array against the number of bits that it is quantized to.
 
     Call it again with the same `ax` and another `label` to compare granularities or methods.
 
-    >>> ax = jaxq.plot.error_by_bits(np.linspace(-1, 1, 100), bits=[4], label="min-max")
+    Args:
+        x: The values to quantize.
+        bits: The widths of the signed types to try.
+        label: The name of the line in the legend.
+        ax: The matplotlib axes to draw on. Defaults to those of a new figure.
+        **options: Keyword arguments for `choose_qparams`, such as `axis` or `method`.
+
+    Returns:
+        The axes that were drawn on.
+
+    Examples:
+        >>> ax = jaxq.plot.error_by_bits(np.linspace(-1, 1, 100), bits=[4], label="min-max")
     """
     values, widths = _values(x), checks.as_ints(list(bits) if isinstance(bits, Iterable) else bits, "bits")
     ratios = [float(sqnr(values, quantize(values, choose_qparams(values, QType(n), **options)))) for n in widths]
@@ -126,9 +155,17 @@ def error_by_bits(
 
 
 def scales(q: QTensor, *, ax: Axes | None = None) -> Axes:
-    """A tensor's scales: points if they vary along one axis, and a map if along more.
+    """Plot a tensor's scales, as points if they vary along one axis and as a heat map if along more.
 
-    >>> ax = jaxq.plot.scales(jaxq.quantize(np.arange(12.0).reshape(3, 4), axis=1))
+    Args:
+        q: The tensor whose scales are drawn.
+        ax: The matplotlib axes to draw on. Defaults to those of a new figure.
+
+    Returns:
+        The axes that were drawn on.
+
+    Examples:
+        >>> ax = jaxq.plot.scales(jaxq.quantize(np.arange(12.0).reshape(3, 4), axis=1))
     """
     if not isinstance(q, QTensor):
         raise TypeError(f"q must be a QTensor, got {type(q).__name__}. For a grid, pass jaxq.quantize(x, grid).")
@@ -159,9 +196,16 @@ def scales(q: QTensor, *, ax: Axes | None = None) -> Axes:
 
 
 def noise(report: Report, *, ax: Axes | None = None) -> Axes:
-    """For each site of a `Plan.report`, the SQNR of its own result and of the model's output. The worst is bold.
+    """Plot, for each site of a report, the SQNR of its own result and of the model's output.
 
-    A ratio that is not finite, as for a site that loses nothing, has no mark.
+    The worst site is in bold. A ratio that is not finite, as for a site that loses nothing, has no mark.
+
+    Args:
+        report: The result of `Plan.report`.
+        ax: The matplotlib axes to draw on. Defaults to those of a new figure.
+
+    Returns:
+        The axes that were drawn on.
     """
     if not isinstance(report, Report):
         raise TypeError(f"report must be a Report, got {type(report).__name__}. Pass plan.report(params, qstate, x).")
@@ -180,7 +224,7 @@ def noise(report: Report, *, ax: Axes | None = None) -> Axes:
 
 
 def _levels(dtype: QType) -> Any:
-    """What the codes stand for before the zero point and the scale, rising."""
+    """Return the values of the codes in increasing order, before the zero point and the scale are applied."""
     element = element_of(dtype)
     return range(dtype.qmin, dtype.qmax + 1) if isinstance(element, IntegerElement) else element.levels.tolist()
 

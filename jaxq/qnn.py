@@ -1,6 +1,6 @@
 """Qualcomm QNN's encodings, in which `real = (code + offset) * scale`."""
 
-from jaxq.formats.qnn import (
+from jaxq.io.qnn.encodings import (
     AxisScaleOffset,
     Block,
     BlockwiseExpansion,
@@ -11,7 +11,7 @@ from jaxq.formats.qnn import (
     Undefined,
     from_dict,
 )
-from jaxq.formats.qnn_tensors import from_encoding, to_encoding
+from jaxq.io.qnn.tensors import from_encoding, to_encoding
 
 __all__ = [
     "AxisScaleOffset",

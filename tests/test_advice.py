@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_array_equal
 
 import jaxq
 from jaxq import QuantizationWarning
@@ -36,30 +36,14 @@ def follow(code, **names):
 @pytest.mark.parametrize(
     "mistake, recipe, expected",
     [
-        (lambda q: q / 2, "q * (1 / x)", X / 2),
-        (lambda q: q / 2, "jaxq.dequantize(q) / x", X / 2),
-        (lambda q: -q, "-1 * q", -X),
-        (lambda q: -q, "jaxq.mul(q, -1, out_scale)", -X),
-        (lambda q: q.clamp(0, 1), "jaxq.hardtanh(q, low, high)", X.clip(0, 1)),
-        (lambda q: q.relu_(), "jaxq.relu(q)", X.clip(0)),
-        (lambda q: q.tanh(), "jaxq.elementwise(jax.nn.tanh, q, out_scale)", np.rint(np.tanh(X) * 2) / 2),
-        (lambda q: q.unsqueeze(0), "q[None]", X[None]),
-        (lambda q: q.detach(), "jax.lax.stop_gradient(q)", X),
-        (lambda q: q.to(0), "jaxq.requantize(q, scale, out_dtype=dtype)", X),
         (lambda q: jaxq.matmul(q, q), "b.T", X.T),
         (lambda q: jaxq.elementwise(jnp.flip, q), "jaxq.quantize(fn(jaxq.dequantize(q)), scale)", np.flip(X)),
     ],
 )
 def test_a_short_recipe(mistake, recipe, expected):
     q = jaxq.quantize(X, 0.5, 9, jaxq.qint8)
-    names = {"x": 2, "out_scale": 0.5, "scale": 0.25, "low": 0, "high": 1, "dtype": jaxq.qint16, "fn": jnp.flip}
+    names = {"scale": 0.25, "fn": jnp.flip}
     assert_array_equal(follow(advice(lambda: mistake(q), re.escape(recipe)), q=q, b=q, **names), expected)
-
-
-def test_assigning_to_a_row_that_was_zeros():
-    q = jaxq.quantize(np.zeros((2, 3)), axis=0)
-    recipe = advice(lambda: q.__setitem__(1, X[0]), r"q\.at.*\)")
-    assert_allclose(follow(recipe, q=q, i=1, value=X[0]), [[0, 0, 0], X[0]], atol=0.02)
 
 
 def test_pytorchs_size_of_a_part():

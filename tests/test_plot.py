@@ -9,7 +9,7 @@ from matplotlib import pyplot as plt
 
 import jaxq
 from jaxq import plot
-from jaxq.model.report import Row
+from jaxq.methods.report.table import Row
 
 W = np.random.default_rng(0).laplace(size=(64, 6)).astype(np.float32)
 GRID = jaxq.QParams(0.25, 5, jaxq.quint4)

@@ -1,1 +1,1 @@
-"""Ranges from data."""
+"""Choosing quantization ranges from data."""

@@ -1,14 +1,16 @@
-"""A grid for one array."""
+"""Choosing a grid for one array."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxq.calibrate import microscaling, ranges
 from jaxq.calibrate.observers import Observer
+from jaxq.calibrate.range_methods.interface import Sample, Values, check_method, range_method
 from jaxq.core import checks
-from jaxq.core.granularity import Axis, BlockSize, grouped
+from jaxq.core.granularity import Axis, Blocks, BlockSize, Shape, grouped
 from jaxq.core.jit import compiled
 from jaxq.core.qparams import QParams, from_grid
 from jaxq.core.qtype import QTypeLike, qint8
@@ -28,70 +30,91 @@ def choose_qparams(
     percentile: float = ranges.DEFAULT_PERCENTILE,
     scale_dtype: DTypeLike | None = None,
 ) -> QParams:
-    """A grid for `x`. NaN, infinities and masks of the lowest float are left out, and the result has no gradient.
+    """Choose a grid for the values of an array.
 
-    Min-max is `absmax / qmax` when symmetric, the default for signed types. An affine range includes zero.
-    `"tight"` is the finest symmetric grid that clips nothing: it uses the lowest code, and the half step past
-    each end. `"percentile"` covers that share of the magnitudes or, if affine, cuts the rest off each end.
-    `"mse"` searches for the range with the least squared error, and is never worse than min-max by that measure.
-    With a `scale_dtype` of half precision, scales are then rounded up, so that they still cover their range. For MX
-    and NVFP4, min-max is the format's own rule, which may clip, and `"mse"` tries the stored scales around it.
+    NaN, infinities and masks made of the lowest float are left out, and the result has no gradient. An affine range
+    always includes zero.
 
-    >>> jaxq.choose_qparams(jnp.array([-1.0, 4.1]), jaxq.quint8)
-    QParams(scale=0.02, zero_point=50, dtype=quint8)
-    >>> jaxq.choose_qparams(jnp.arange(11.0), jaxq.quint2, method="percentile", percentile=90)
-    QParams(scale=3, zero_point=0, dtype=quint2)
+    With a half-precision `scale_dtype`, the chosen scales are rounded up so that they still cover their range. For MX
+    and NVFP4, min-max is the format's own rule, which may clip, and `"mse"` tries the storable scales around it.
+
+    Args:
+        x: The values that the grid should cover.
+        dtype: The type of the codes.
+        symmetric: Whether the grid is symmetric around zero. Defaults to True for signed and float types.
+        axis: The axis or axes with one scale per index.
+        block_size: Maps an axis to a size, for one scale per block. The last block may be short.
+        method: How the range is picked. `"minmax"` covers all values, so a symmetric scale is `absmax / qmax`.
+            `"tight"` is the finest symmetric grid that clips nothing: it uses the lowest code, and the half step past
+            each end. `"percentile"` covers that share of the magnitudes or, if affine, cuts the rest off each end.
+            `"mse"` searches for the range with the least squared error, and is never worse than min-max by that
+            measure.
+        percentile: The percentage that the `"percentile"` method covers, above 50 and up to 100.
+        scale_dtype: The type in which the scales are stored, as in `QParams`. Defaults to float32.
+
+    Returns:
+        A `QParams` that can be passed to `quantize`.
+
+    Examples:
+        >>> jaxq.choose_qparams(jnp.array([-1.0, 4.1]), jaxq.quint8)
+        QParams(scale=0.02, zero_point=50, dtype=quint8)
+        >>> jaxq.choose_qparams(jnp.arange(11.0), jaxq.quint2, method="percentile", percentile=90)
+        QParams(scale=3, zero_point=0, dtype=quint2)
     """
-    ranges.check_method(method, percentile)
-    options = Observer(
-        dtype, symmetric=symmetric, axis=axis, block_size=block_size, method=method, percentile=percentile
-    )
+    check_method(method, percentile)
+    options = Observer(dtype, symmetric=symmetric, axis=axis, block_size=block_size, percentile=percentile)
     stored_as = as_scale_dtype(scale_dtype)
     microscaling.check_symmetric(stored_as, options.symmetric)
-    qparams = choose(checks.as_array(x, "x"), options=options, scale_dtype=stored_as)
+    qparams = choose(checks.as_array(x, "x"), method=method, options=options, scale_dtype=stored_as)
     check_scale_fits(qparams._leaves[0], stored_as, "A scale for x", was_chosen=True)
     return qparams
 
 
 @compiled
-def choose(x: Array, importance: Array | None = None, *, options: Observer, scale_dtype: ScaleDtype) -> QParams:
-    """With an `importance` for each value, "mse" weighs the squared errors by it."""
-    dtype, symmetric, named, method = options.dtype, options.symmetric, options.granularity, options.method
-    counts, blocks = named.layout(x.shape)
+def choose(
+    x: Array, importance: Array | None = None, *, method: str, options: Observer, scale_dtype: ScaleDtype
+) -> QParams:
+    """Choose a grid of the kind that `options` describes.
 
-    def covering(low: Array, high: Array) -> QParams:
-        if byte_multipliers(scale_dtype):
-            return from_grid(microscaling.covering_grid(jnp.maximum(-low, high), dtype, blocks, str(scale_dtype)))
-        grid = ranges.range_grid(low, high, dtype, symmetric, blocks)
-        grid = grid._replace(scale=chosen_scale(grid.scale, scale_dtype), scale_dtype=scale_dtype)
-        if scale_dtype is not None and not symmetric:
-            grid = grid._replace(zero_point=ranges.affine_zero_point(low, stored_scale(grid.scale, scale_dtype), dtype))
-        return from_grid(grid)
+    `importance` has an entry for each value. It is given if the method needs the energy of a weight's inputs.
+    """
+    dtype, symmetric, chosen = options.dtype, options.symmetric, range_method(method if x.size else "minmax")
+    counts, blocks = options.granularity.layout(x.shape)
+    low, high = ranges.finite_range(x, counts, blocks)
+    if data := _values(x, importance, counts, blocks) if chosen.reads_values else None:
+        per_scale = [1 if axis in data.axes else n for axis, n in enumerate(data.values.shape)]
+        low, high = low.reshape(per_scale), high.reshape(per_scale)
+    sample = Sample(low, high, dtype, symmetric, options.percentile, data)
+    if byte_multipliers(scale_dtype):
+        grid = chosen.microscaled_grid(sample, blocks, str(scale_dtype))
+        return from_grid(grid.map(lambda leaf: leaf.reshape(counts if leaf.size != 1 else (1,) * len(counts))))
+    low, high = (bound.reshape(counts) for bound in chosen.range(sample))
+    grid = ranges.range_grid(low, high, dtype, symmetric, blocks)
+    grid = grid._replace(scale=chosen_scale(grid.scale, scale_dtype), scale_dtype=scale_dtype)
+    if scale_dtype is not None and not symmetric:
+        grid = grid._replace(zero_point=ranges.affine_zero_point(low, stored_scale(grid.scale, scale_dtype), dtype))
+    return from_grid(grid)
 
-    if method == "minmax" or not x.size:
-        return covering(*ranges.finite_range(x, counts, blocks))
-    x, kept = ranges.counted(replicated(x) if method == "percentile" else x)  # a sort needs all of it
-    left_out = np.float32(np.nan if method == "percentile" else 0)  # zero has no error on any grid
-    x = jnp.where(kept, x, left_out)
-    values, shared = grouped(x, counts, blocks, left_out)
-    per_scale = [1 if i in shared else n for i, n in enumerate(values.shape)]
-    low, high = (bound.reshape(per_scale) for bound in ranges.finite_range(x, counts, blocks))
+
+def _values(x: Array, importance: Array | None, counts: Shape, blocks: Blocks) -> Values:
+    x, kept = ranges.counted(x)
+    (values, axes), (kept, _) = grouped(jnp.where(kept, x, 0), counts, blocks), grouped(kept, counts, blocks, False)
 
     def quantile(share: float, of_magnitudes: bool) -> Array:
-        return jnp.nanquantile(abs(values) if of_magnitudes else values, share, shared, keepdims=True)
+        return _quantile(jnp.where(kept, abs(values) if of_magnitudes else values, np.nan), share, axes)
 
     weights = None if importance is None else grouped(importance, counts, blocks)[0]
-    if byte_multipliers(scale_dtype) and method != "percentile":
-        grid = microscaling.covering_grid(extent := jnp.maximum(-low, high), dtype, blocks, str(scale_dtype))
-        if method == "mse":
-            grid = microscaling.with_least_error(grid, values, shared, weights)
-        else:
-            grid = microscaling.without_clipping(grid, extent)
-        return from_grid(grid.map(lambda leaf: leaf.reshape(counts if leaf.size > 1 else (1,) * len(counts))))
-    if method == "mse":
-        low, high = ranges.least_error_range(values, shared, low, high, dtype, symmetric, importance=weights)
-    elif method == "tight":
-        low, high = ranges.tight_range(low, high, dtype, symmetric)
-    elif shared:
-        low, high = ranges.percentile_range(quantile, low, high, options.percentile, symmetric)
-    return covering(low.reshape(counts), high.reshape(counts))
+    return Values(values, kept.astype(jnp.float32), axes, quantile, importance=weights)
+
+
+def _quantile(values: Array, share: float, axes: Shape) -> Array:
+    """A sort needs all its values on one device, so a sharded stack is gathered one layer at a time."""
+    if not axes:
+        return values
+    sharding = jax.typeof(values).sharding
+    if not any(spec := sharding.spec):
+        return jnp.nanquantile(values, share, axes, keepdims=True)
+    if values.ndim > 2 and 0 not in axes and not spec[0]:
+        return lax.map(lambda layer: _quantile(layer, share, tuple(axis - 1 for axis in axes)), values)
+    like_scales = sharding.update(spec=jax.P(*(None if axis in axes else names for axis, names in enumerate(spec))))
+    return jax.sharding.reshard(jnp.nanquantile(replicated(values), share, axes, keepdims=True), like_scales)

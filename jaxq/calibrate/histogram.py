@@ -14,19 +14,19 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxq.core.granularity import Blocks, Shape, spread
 
-_SHIFT = 23 - 5  # keeps the exponent and five bits of the mantissa
+_SHIFT = 23 - 5  # Shifting by this keeps the exponent and five bits of the mantissa.
 _FIRST = int(np.float32(2.0**-32).view(np.int32)) >> _SHIFT
 _PER_SIGN = 64 * 32
 BINS = 2 * _PER_SIGN
 
 
 def tally(x: Array, kept: Array, counts: Shape, blocks: Blocks) -> Array:
-    """How many kept values of each scale fall in each bin, from the lowest to the highest."""
+    """Count, for each scale, how many kept values fall in each bin. Bins run from the lowest to the highest."""
     magnitude = jnp.clip((lax.bitcast_convert_type(abs(x), jnp.int32) >> _SHIFT) - _FIRST, 0, _PER_SIGN - 1)
     bins = jnp.where(x < 0, _PER_SIGN - 1 - magnitude, _PER_SIGN + magnitude)
     scales = math.prod(counts)
     owner = jnp.broadcast_to(spread(jnp.arange(scales, dtype=jnp.int32).reshape(counts), blocks, x.shape), x.shape)
-    # With explicit sharding JAX asks where the sum should live: on every device.
+    # With explicit sharding JAX must be told where the sum goes, so replicate it on every device.
     mesh = jax.typeof(x).sharding.mesh
     everywhere = NamedSharding(mesh, PartitionSpec()) if mesh.explicit_axes else None
     found = jnp.zeros((scales, BINS), jnp.int32).at[owner, bins].add(kept.astype(jnp.int32), out_sharding=everywhere)
@@ -34,22 +34,22 @@ def tally(x: Array, kept: Array, counts: Shape, blocks: Blocks) -> Array:
 
 
 def edges(low: Array, high: Array) -> tuple[Array, Array]:
-    """Where each bin starts and ends, for data within `low..high`. Those have a last axis of one."""
+    """Return where each bin starts and ends, for data within `low..high`. Both bounds have a last axis of length 1."""
     inner = ((np.arange(1, _PER_SIGN, dtype=np.int32) + _FIRST) << _SHIFT).view(np.float32)
-    starts, ends = np.append(0, inner), np.concatenate([[0], inner[1:], [np.inf]])
+    starts, ends = np.concatenate([[0], inner]), np.concatenate([[0], inner[1:], [np.inf]])
     starts, ends = np.append(-ends[::-1], starts), np.append(-starts[::-1], ends)
     return jnp.clip(starts.astype(np.float32), low, high), jnp.clip(ends.astype(np.float32), low, high)
 
 
 def quantile(histogram: Array, low: Array, high: Array, share: float, of_magnitudes: bool) -> Array:
-    """The value that `share` of the data lies below, taking each bin to be filled evenly."""
+    """Return the value that `share` of the data lies below, assuming that each bin is filled evenly."""
     if share < 0.5:
         return -quantile(histogram[..., ::-1], -high, -low, 1 - share, False)
     if of_magnitudes:
         histogram = (histogram + histogram[..., ::-1]) * (np.arange(BINS) >= _PER_SIGN).astype(np.float32)
         high = jnp.maximum(-low, high)
     starts, ends = edges(low, high)
-    # Counted from the top, where float32 still tells single values apart.
+    # Count from the top, so that the sums in the tail are small enough for float32 to hold exactly.
     from_here_up = lax.cumsum(histogram, histogram.ndim - 1, reverse=True)
     cut = from_here_up[..., :1] * (1 - share)
     covered = jnp.clip((from_here_up - cut) / jnp.maximum(histogram, 1), 0, 1)

@@ -21,7 +21,7 @@ def check_symmetric(scale_dtype: ScaleDtype, symmetric: bool) -> None:
 
 
 def covering_grid(extent: Array, dtype: QType, blocks: Blocks, kind: str) -> Grid:
-    """By the format's own rule, which may clip a block's largest values."""
+    """Build the grid by the format's own rule, which may clip a block's largest values."""
     levels, element = BYTE_MULTIPLIERS[kind], element_of(dtype)
     scale = levels.tensor_scale(jnp.max(extent, keepdims=True, initial=0), element.largest)
     zero_point = jnp.full((1,) * extent.ndim, element.middle, jnp.int32)
@@ -35,7 +35,7 @@ def without_clipping(grid: Grid, extent: Array) -> Grid:
 
 
 def with_least_error(grid: Grid, values: Array, shared: Shape, importance: Array | None) -> Grid:
-    """Each block takes the best of its scale's neighbours. Its own is tried first, so the result is never worse."""
+    """Give each block the best of the scales near its own. Its own is tried first, so the result is never worse."""
 
     def keep_better(best: tuple[Array, Array], offset: Array) -> tuple[Any, None]:
         step = _shifted(grid, offset).step

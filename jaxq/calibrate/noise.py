@@ -14,13 +14,21 @@ from jaxq.core.real import real
 
 
 def sqnr(x: ArrayLike, q: Operand) -> Array:
-    """The signal-to-quantization-noise ratio in decibels: `10 * log10(sum(x**2) / sum((x - q)**2))`.
+    """Measure the signal-to-quantization-noise ratio in decibels.
 
-    `q` is a QTensor or floats. Positions where `x` is not finite are left out. An exact copy gives infinity,
-    and each bit is worth about 6 dB.
+    The ratio is `10 * log10(sum(x**2) / sum((x - q)**2))`. An exact copy gives infinity, and each bit is worth about 6
+    dB.
 
-    >>> round(float(jaxq.sqnr(jnp.array([10.0]), jnp.array([9.0]))), 3)
-    20.0
+    Args:
+        x: The original values. Positions where they are not finite are left out.
+        q: Their approximation, as a QTensor or floats of the same shape.
+
+    Returns:
+        The ratio, as a float32 scalar.
+
+    Examples:
+        >>> round(float(jaxq.sqnr(jnp.array([10.0]), jnp.array([9.0]))), 3)
+        20.0
     """
     x, other = checks.as_array(x, "x"), q if isinstance(q, QTensor) else checks.as_array(q, "q")
     if x.shape != other.shape:
@@ -33,11 +41,11 @@ def _sqnr(x: Any, q: Any) -> Array:
     x, q = real(x), real(q)
     kept = jnp.isfinite(x)
     x, q = jnp.where(kept, x, 0), jnp.where(kept, q, 0)
-    unit = abs(x).max(initial=0)  # so that no square overflows or vanishes
+    unit = abs(x).max(initial=0)  # Dividing by this keeps the squares from overflowing or vanishing.
     unit = jnp.where(unit > 0, unit, 1)
     return decibels(jnp.square(x / unit).sum(), jnp.square((x - q) / unit).sum())
 
 
 def decibels(signal: Array, noise: Array) -> Array:
-    """The ratio of two sums of squares."""
+    """Express the ratio of two sums of squares in decibels."""
     return jnp.where(noise == 0, jnp.inf, 10 * jnp.log10(jnp.divide(signal, noise)))

@@ -27,7 +27,7 @@ def as_qtensor(q: Any, name: str = "q") -> QTensor:
 
 
 def as_operand(value: Any, name: str) -> Any:
-    """A QTensor, an array, or a Python number, which, if 32 bits hold it, stays weakly typed."""
+    """Return a QTensor, an array or a Python number. A number stays weakly typed if it fits in 32 bits."""
     if isinstance(value, float):
         return checks.as_array(value, name) if MAX_FLOAT < abs(float(value)) < np.inf else value
     kept = isinstance(value, QTensor) or (isinstance(value, int) and abs(value) < 2**31)
@@ -35,7 +35,7 @@ def as_operand(value: Any, name: str) -> Any:
 
 
 def as_factor(value: Any, name: str) -> Any:
-    """A finite scalar, such as `alpha` or a slope. Python numbers stay weakly typed."""
+    """Check a finite scalar, such as `alpha` or a slope. Python numbers stay weakly typed."""
     array = checks.as_array(value, name)
     if array.ndim:
         raise ValueError(f"{name} must be a scalar, got shape {array.shape}. For arrays use mul or prelu.")
@@ -45,26 +45,27 @@ def as_factor(value: Any, name: str) -> Any:
 
 
 def output_qparams(scale: Any, zero_point: Any, dtype: Any, *operands: Any) -> QParams | None:
-    """The grid that an op's `out_` arguments name, if any."""
+    """Return the grid that an op's `out_` arguments describe, or None if they describe none."""
     if scale is None and dtype is not None:
         raise ValueError("out_dtype was given without out_scale. Pass both, or neither.")
     if dtype is None and not isinstance(scale, QParams):
         dtype = next((x.dtype for x in operands if isinstance(x, QTensor)), qint8)
     numbers = type(scale) is float and type(zero_point) in (int, type(None)) and isinstance(dtype, QType)
     if numbers and not holds_tracer(operands) and jax.sharding.get_abstract_mesh().empty:
-        return _on_device(scale, zero_point, dtype)
+        return _cached_device_qparams(scale, zero_point, dtype)
     return as_qparams(scale, zero_point, dtype, Granularity(), "out_")
 
 
 def has_open_zero_point(scale: Any, zero_point: Any) -> bool:
-    """Whether an op's `out_` arguments name a grid and leave its zero point to the op."""
+    """Whether an op was given an output scale but no zero point, so that it may choose one."""
     return scale is not None and zero_point is None and not isinstance(scale, QParams)
 
 
 def from_lowest_code(out: QParams) -> QParams:
-    """The grid for a result that is never negative: zero is the lowest code, so no code is wasted.
+    """Move the zero point to the lowest code, so that a result that is never negative wastes no codes.
 
-    Float types have no zero point. With 32 bits, such an offset would cost the small values all their digits.
+    Float types are left alone because they have no zero point. So are 32-bit types, where such a large offset would
+    cost the small values all their precision.
     """
     if not out.dtype.is_integer or out.dtype.bits > 16:
         return out
@@ -72,7 +73,7 @@ def from_lowest_code(out: QParams) -> QParams:
 
 
 @functools.lru_cache(maxsize=1024)
-def _on_device(scale: float, zero_point: int | None, dtype: QType) -> QParams:
-    """Sending two numbers to the device takes as long as a small eager op, so do it once."""
+def _cached_device_qparams(scale: float, zero_point: int | None, dtype: QType) -> QParams:
+    """Cache the grid on the device, because sending two numbers there takes as long as a small eager op."""
     with jax.ensure_compile_time_eval():
         return jax.device_put(as_qparams(scale, zero_point, dtype, Granularity(), "out_"))

@@ -1,4 +1,4 @@
-"""Checks on arguments, made once, on entry."""
+"""Checks on arguments, which each public function makes once on entry."""
 
 import operator
 from typing import Any
@@ -19,18 +19,18 @@ def is_tracer(value: Any) -> bool:
 
 
 def torch_fix(value: Any) -> str | None:
-    """How to hand over a PyTorch tensor, if this is one."""
+    """Return advice on converting `value` if it comes from PyTorch, and None otherwise."""
     if not type(value).__module__.startswith("torch"):
         return None
     if type(value).__name__ == "dtype":
         return "Pass a jaxq type by keyword, as in dtype=jaxq.qint8"
     if not getattr(value, "is_quantized", False):
         return f"Convert it with .detach(){'.float()' * ('bfloat16' in str(getattr(value, 'dtype', '')))}.numpy()"
-    # The int_repr of a type under 8 bits is packed bytes, so those go through their values, which round back exactly.
+    # Under 8 bits, PyTorch's int_repr is packed bytes. So convert the values, which round back to the same codes.
     dtype = {"torch.quint4x2": "quint4", "torch.quint2x4": "quint2"}.get(str(value.dtype))
     make, data = ("quantize", "dequantize") if dtype else ("QTensor", "int_repr")
     scale, zero_point, options = "t.q_scale()", "t.q_zero_point()", f", jaxq.{dtype}" if dtype else ""
-    if "float_qparams" in str(value.qscheme()):  # its zero points are no whole numbers, so no grid of ours is the same
+    if "float_qparams" in str(value.qscheme()):  # Its zero points are not integers, so no jaxq grid matches it.
         return "Convert its values, t.dequantize().numpy(), and quantize those anew"
     if "per_channel" in str(value.qscheme()):
         scale, zero_point = "t.q_per_channel_scales().numpy()", "t.q_per_channel_zero_points().numpy()"
@@ -39,9 +39,9 @@ def torch_fix(value: Any) -> str | None:
 
 
 def as_array(value: Any, name: str, range_checked: bool = False) -> Any:
-    """Real numbers as a JAX or NumPy array. Host values stay on the host, where a check is free.
+    """Return real numbers as a JAX or NumPy array. Host values stay on the host, where checking them is free.
 
-    64-bit values that JAX would wrap or overflow become float32, unless the caller checks their range.
+    64-bit values that JAX would wrap or overflow become float32, unless the caller checks their range itself.
     """
     if not isinstance(value, jax.Array | np.ndarray):
         if is_symbolic(value):
@@ -63,11 +63,11 @@ def as_array(value: Any, name: str, range_checked: bool = False) -> Any:
         jnp.issubdtype(value.dtype, kind) for kind in (jnp.floating, jnp.integer)
     ):
         raise TypeError(f"{name} must hold real numbers, got {value.dtype}. Pass floats or integers.")
-    return value if isinstance(value, jax.Array) else _for_jit(value, name, range_checked)
+    return value if isinstance(value, jax.Array) else _plain_host_array(value, name, range_checked)
 
 
-def _for_jit(value: np.ndarray, name: str, range_checked: bool) -> np.ndarray:
-    """A compiled call reads a host array's bytes, and overlooks its mask, byte order and overflow."""
+def _plain_host_array(value: np.ndarray, name: str, range_checked: bool) -> np.ndarray:
+    """Prepare a host array for a compiled call, which reads raw bytes and ignores masks, byte order and overflow."""
     if hasattr(value, "mask"):
         raise TypeError(f"{name} must be a plain array, got {type(value).__name__}. Use {name}.filled(0).")
     if not value.dtype.isnative:
@@ -81,7 +81,7 @@ def _for_jit(value: np.ndarray, name: str, range_checked: bool) -> np.ndarray:
 
 
 def readable(value: Any, wait: bool) -> np.ndarray | None:
-    """The values, if a check may read them. `wait` allows waiting for a device."""
+    """Return the values as a NumPy array, or None if they cannot be read. `wait` allows waiting for a device."""
     if not isinstance(value, jax.Array):
         return np.asarray(value)
     return np.asarray(value) if wait and not is_tracer(value) and value.is_fully_addressable else None
@@ -90,7 +90,7 @@ def readable(value: Any, wait: bool) -> np.ndarray | None:
 def as_scale(scale: Any, name: str, wait: bool, bounds: tuple[float, float] = (MIN_SCALE, MAX_SCALE)) -> Any:
     if type(scale) is float and MIN_SCALE <= scale <= MAX_SCALE:
         return np.float32(scale)
-    if isinstance(scale, bool):  # where PyTorch has `inplace`
+    if isinstance(scale, bool):  # PyTorch takes `inplace` in this position.
         raise TypeError(f"{name} must be a number, got {scale}. There is no inplace argument: leave it out.")
     scale = as_array(scale, name, range_checked=True)
     if (values := readable(scale, wait)) is not None:
@@ -108,7 +108,7 @@ def as_scale(scale: Any, name: str, wait: bool, bounds: tuple[float, float] = (M
 
 
 def as_zero_point(zero_point: Any, dtype: QType, name: str, wait: bool) -> Any:
-    """int32, or float32 if it was given as a float, which can be learned."""
+    """Return a checked int32 zero point. One that was given as a float stays float32, so that it can be learned."""
     if not dtype.is_integer:
         values = readable(as_array(zero_point, name), wait)
         if values is not None and values.any():
@@ -127,7 +127,7 @@ def as_zero_point(zero_point: Any, dtype: QType, name: str, wait: bool) -> Any:
 
 
 def as_codes(codes: Any, dtype: QType) -> jax.Array:
-    """Integers in the type's storage. Traced ones cannot be checked, so they saturate."""
+    """Convert integers to the type's storage. Traced ones cannot be checked, so they saturate."""
     held = jnp.iinfo(codes.dtype)
     if held.min < dtype.qmin or held.max > dtype.qmax:
         if held.bits < 8:
@@ -164,7 +164,7 @@ def as_float_type(dtype: Any, name: str) -> np.dtype:
 
 
 def as_int(value: Any, name: str) -> int:
-    """A symbolic length counts as one."""
+    """Return `value` as a Python int. A symbolic length is accepted as it is."""
     try:
         return value if is_symbolic(value) else operator.index(value)
     except TypeError:
@@ -174,12 +174,12 @@ def as_int(value: Any, name: str) -> int:
 
 
 def as_ints(value: Any, name: str) -> tuple[int, ...]:
-    """One int or a sequence of them, as a tuple."""
+    """Return one int or a sequence of ints as a tuple."""
     return tuple(as_int(v, name) for v in (value if isinstance(value, tuple | list | range) else [value]))
 
 
 def as_axes(axes: Any, ndim: int, name: str = "axis") -> tuple[int, ...]:
-    """Distinct axes, counted from the front."""
+    """Check that the axes are distinct and in range, and count them from the front."""
     axes = as_ints(axes, name)
     for axis in axes:
         if not -ndim <= axis < ndim:

@@ -13,9 +13,9 @@ from jax import Array, lax
 from jaxq.core.qtype import QType, nf4
 from jaxq.core.rounding import round_to_float
 
-# Adding this leaves rne(v) in the low bits of the sum, for |v| < 2**22.
+# For |v| < 2**22, adding this leaves v, rounded to nearest even, in the low bits of the sum.
 _ROUNDER = np.float32(1.5 * 2**23)
-_INT32_TOP = 2.0**31 - 128  # the highest float32 that int32 holds
+_INT32_TOP = 2.0**31 - 128  # This is the highest float32 that fits in int32.
 # The quantiles of a normal distribution, from QLoRA (Dettmers et al., 2023).
 _NF4 = (
     *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635),
@@ -30,46 +30,50 @@ class IntegerElement:
     def __init__(self, dtype: QType) -> None:
         self.dtype, bits = dtype, dtype.bits
         self.storage = np.dtype(f"{'' if dtype.signed else 'u'}int{8 if bits <= 8 else 16 if bits <= 16 else 32}")
-        self.codes_per_byte = 4 if bits == 2 else 2 if bits <= 4 else 1  # when packed
+        self.codes_per_byte = 4 if bits == 2 else 2 if bits <= 4 else 1  # This applies to packed codes only.
         self.packed_bits = 8 * self.storage.itemsize // self.codes_per_byte
-        self.middle = 0 if dtype.signed else 2 ** (bits - 1)  # the zero point of a symmetric grid
-        self.largest, self.finest = dtype.qmax - self.middle, 1  # there: the highest value, and the least above zero
+        self.middle = 0 if dtype.signed else 2 ** (bits - 1)  # This is the zero point of a symmetric grid.
+        # These are the highest value and the smallest positive value on a symmetric grid.
+        self.largest, self.finest = dtype.qmax - self.middle, 1
         self.has_nan = False
 
     def zero_code(self, zero_point: Array) -> Array:
         return zero_point.astype(self.storage)
 
     def nearest(self, scaled: Array, zero_point: Array | float) -> Array:
-        """`decode(encode(scaled))` without leaving float32, which `zero_point` is too."""
+        """Compute `decode(encode(scaled))` entirely in float32. `zero_point` must be float32 too."""
         return jnp.clip(jnp.round(scaled), float(self.dtype.qmin) - zero_point, float(self.dtype.qmax) - zero_point)
 
     def clips(self, scaled: Array, nearest: Array) -> Array:
-        """Where `scaled` lies beyond the end codes, given what `nearest` made of it."""
+        """Mark where `scaled` lies beyond the end codes, given the result of `nearest` for it."""
         return nearest != jnp.round(scaled)
 
     def clamp(self, codes: Array) -> Array:
-        """Codes or zero points that could not be checked, in range: int32, or rounded float32 if they are floats."""
+        """Bring unchecked codes or zero points into range. Integers become int32, and floats are rounded."""
         if not jnp.issubdtype(codes.dtype, jnp.floating):
             return saturate(codes, self.dtype.qmin, self.dtype.qmax)
         codes = self.nearest(jnp.nan_to_num(codes), 0)
         return jnp.minimum(codes, _INT32_TOP) if self.dtype.bits == 32 else codes
 
     def encode(self, scaled: Array, zero_point: Array) -> Array:
-        """`clamp(rne(scaled) + zero_point)`. `scaled` holds no NaN, and is a quotient or behind a rounding barrier."""
+        """Compute `clamp(rne(scaled) + zero_point)`.
+
+        `scaled` must hold no NaN, and must be a quotient or come from a rounding barrier.
+        """
         qmin, qmax = self.dtype.qmin, self.dtype.qmax
         if self.dtype.bits == 32:
             total = jnp.round(scaled) + zero_point.astype(jnp.float32)
             codes = jnp.clip(total, -(2.0**31), _INT32_TOP).astype(jnp.int32)
             return jnp.where(total >= 2.0**31, np.int32(qmax), jnp.maximum(codes, np.int32(qmin)))
-        # A float's bits grow with it, and a negative sum reads as a negative int, so clamping them saturates.
-        # This also reads `scaled` once: XLA writes out a quotient that has two readers.
+        # A positive float's bit pattern grows with its value, and a negative sum reads as a negative int, so clamping
+        # the bits saturates. This also reads `scaled` only once: XLA writes a quotient to memory if two ops read it.
         bits = lax.bitcast_convert_type(scaled + _ROUNDER, jnp.int32)
         bits_of_code_zero = _ROUNDER.view(np.int32) - zero_point
         bits = jnp.minimum(jnp.maximum(bits, bits_of_code_zero + qmin), bits_of_code_zero + qmax)
         return (bits - bits_of_code_zero).astype(self.storage)
 
     def decode(self, codes: Array, zero_point: Array) -> Array:
-        """`float32(codes - zero_point)`, with no wrap."""
+        """Compute `float32(codes - zero_point)` without integer overflow."""
         if self.dtype.bits < 32:
             return (codes.astype(jnp.int32) - zero_point).astype(jnp.float32)
         high, low = (codes >> 8) - (zero_point >> 8), (codes & 255) - (zero_point & 255)
@@ -77,13 +81,13 @@ class IntegerElement:
 
 
 class _UnevenElement:
-    """What floats and tables share. They take a zero point only to be called as integers are."""
+    """The base of float and table formats. Their methods take a zero point only to match the integer interface."""
 
     storage, middle = np.dtype(np.uint8), 0
 
     def __init__(self, dtype: QType, values: np.ndarray) -> None:
         self.dtype, self.codes_per_byte, self.packed_bits = dtype, 8 // dtype.bits, dtype.bits
-        self.values, self.has_nan = values, bool(np.isnan(values).any())  # by code
+        self.values, self.has_nan = values, bool(np.isnan(values).any())  # `values` is indexed by code.
         self.levels = np.unique(values[np.isfinite(values)])
         self.largest, self.finest = float(self.levels[-1]), float(self.levels[self.levels > 0][0])
 
@@ -95,13 +99,13 @@ class _UnevenElement:
 
 
 class FloatElement(_UnevenElement):
-    """Sign, exponent and mantissa. Rounding is to nearest even and saturates, where JAX's cast would give NaN."""
+    """A small float type. It rounds to nearest even, and saturates where JAX's cast would give NaN."""
 
     def __init__(self, dtype: QType) -> None:
         self.float_type = np.dtype(getattr(jnp, str(dtype)))
         super().__init__(dtype, np.arange(2**dtype.bits, dtype=np.uint8).view(self.float_type).astype(np.float32))
         info = jnp.finfo(self.float_type)
-        self._mantissa_bits, self._least_exponent = info.nmant, 127 + info.minexp  # as float32 writes it
+        self._mantissa_bits, self._least_exponent = info.nmant, 127 + info.minexp  # The exponent has float32's bias.
         self._sign = dtype.bits - 1
 
     def nearest(self, scaled: Array, zero_point: Any = 0) -> Array:
@@ -114,7 +118,8 @@ class FloatElement(_UnevenElement):
         bits = lax.bitcast_convert_type(scaled, jnp.int32)
         magnitude = jnp.minimum(bits & 0x7FFFFFFF, np.float32(self.largest).view(np.int32))
         exponent = jnp.maximum(magnitude >> 23, self._least_exponent)
-        # The last place of this power of two is one step, so adding it rounds, and leaves the steps in the low bits.
+        # The last mantissa bit of this power of two is worth one step. Adding it therefore rounds the magnitude, and
+        # leaves the number of steps in the low bits.
         rounder = (exponent + (23 - self._mantissa_bits)) << 23
         steps = lax.bitcast_convert_type(_as_float(magnitude) + _as_float(rounder), jnp.int32) - rounder
         codes = steps + ((exponent - self._least_exponent) << self._mantissa_bits)
@@ -123,18 +128,18 @@ class FloatElement(_UnevenElement):
         return (codes | ((bits >> 31) & (1 << self._sign))).astype(self.storage)
 
     def decode(self, codes: Array, zero_point: Any = 0) -> Array:
-        """Through normal numbers alone, since XLA flushes the others."""
+        """Decode without making subnormal float32 numbers, which XLA flushes to zero."""
         codes, width = codes.astype(jnp.int32), self._mantissa_bits
         magnitude = codes & (2**self._sign - 1)
         normal = _as_float((magnitude << (23 - width)) + ((self._least_exponent - 1) << 23))
         value = jnp.where(magnitude < 2**width, magnitude.astype(jnp.float32) * self.finest, normal)
         if self.has_nan:
-            first = np.flatnonzero(~np.isfinite(self.values))[0]  # infinity, in a type that has one
+            first = np.flatnonzero(~np.isfinite(self.values))[0]  # This code is infinity if the type has one.
             value = jnp.where(magnitude < first, value, jnp.where(magnitude == first, self.values[first], np.nan))
         return _as_float(lax.bitcast_convert_type(value, jnp.int32) | ((codes >> self._sign) << 31))
 
     def decode_through_float16(self, codes: Array) -> Array:
-        """The same in fewer and narrower steps, for a device whose conversion from float16 keeps subnormals."""
+        """Decode in fewer and narrower steps, on a device whose conversion from float16 keeps subnormals."""
         width, field = self._mantissa_bits, 2**self._sign - 1
         bits = (codes.astype(jnp.int16) << (15 - self._sign)) >> (5 + width - self._sign)
         bits &= np.uint16(0x8000 | field << (10 - width)).view(np.int16)
@@ -144,13 +149,16 @@ class FloatElement(_UnevenElement):
 
 
 class TableElement(_UnevenElement):
-    """A code is an index into rising values. A midpoint takes the lower code. Selects vectorize, unlike a gather."""
+    """A format whose codes index a table of increasing values. A midpoint rounds to the lower code.
+
+    Lookups are written as selects, because those vectorize and a gather does not.
+    """
 
     def nearest(self, scaled: Array, zero_point: Any = 0) -> Array:
         return self.decode(self.encode(scaled))
 
     def clips(self, scaled: Array, nearest: Array) -> Array:
-        """Beyond half of the last step, as for the other types."""
+        """Mark the values that lie more than half a step beyond an end code, as the other types do."""
         low, high = (1.5 * self.values[end] - 0.5 * self.values[inner] for end, inner in ((0, 1), (-1, -2)))
         return (scaled < low) | (scaled > high)
 
@@ -181,7 +189,7 @@ def _as_float(bits: Array) -> Array:
 
 
 def saturate(integers: Array, low: int, high: int) -> Array:
-    """Integers of any type, clamped and then made int32. The other order would wrap."""
+    """Clamp integers of any type and then cast them to int32. Casting first would wrap."""
     if integers.dtype.itemsize < 4:
         integers = integers.astype(jnp.int32)
     held = jnp.iinfo(integers.dtype)

@@ -15,7 +15,7 @@ from jax.custom_derivatives import SymbolicZero
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# While true, grad carriers are pytree leaves. It is part of jit's cache key.
+# While this is true, grad carriers are pytree leaves. The setting is part of jit's cache key.
 carriers_are_leaves = jax.make_user_context(False)
 
 
@@ -32,14 +32,21 @@ WithCarrier = TrainedCodes_UseJaxqLiveOnFrozenTensors
 def differentiable(fn: Callable[P, T]) -> Callable[P, T]:
     """Let gradients follow QTensors across an inner `jit`, `scan`, `cond`, `vmap` or `checkpoint`.
 
-    Plain `jax.grad` works through any chain of ops. Wrap the loss only if a QTensor is itself an argument
-    or a result of one of those transformations; jaxq raises an error where it is needed and missing.
+    Plain `jax.grad` works through any chain of ops. Wrap the loss only if a QTensor is itself an argument or a result
+    of one of those transformations. jaxq raises an error where the wrapper is needed and missing.
 
-    >>> def loss(x):
-    ...     q = jax.jit(jaxq.relu)(jaxq.quantize(x, 0.5))
-    ...     return jaxq.dequantize(q).sum()
-    >>> jax.grad(jaxq.differentiable(loss))(jnp.array([-1.0, 2.0])).tolist()
-    [0.0, 1.0]
+    Args:
+        fn: The function to be differentiated, usually a loss.
+
+    Returns:
+        A function with the same arguments and results as `fn`.
+
+    Examples:
+        >>> def loss(x):
+        ...     q = jax.jit(jaxq.relu)(jaxq.quantize(x, 0.5))
+        ...     return jaxq.dequantize(q).sum()
+        >>> jax.grad(jaxq.differentiable(loss))(jnp.array([-1.0, 2.0])).tolist()
+        [0.0, 1.0]
     """
     if not callable(fn):
         raise TypeError(f"fn must be a function, got {type(fn).__name__}. Write differentiable(loss)(x).")
@@ -57,12 +64,12 @@ def _straight_through(value: Array, float_reference: Array) -> Array:
     return value
 
 
-# Forward rules call their own function, or a second derivative would be zero.
+# Each forward rule calls its own custom function, because otherwise a second derivative would be zero.
 _straight_through.defvjp(lambda *args: (_straight_through(*args), None), lambda _, grad: (None, grad))
 
 
 def straight_through(value: Array, float_reference: Array) -> Array:
-    """`value` going forward, with the gradient of `float_reference`."""
+    """Return `value`, but give it the gradient of `float_reference`."""
     return _straight_through(lax.stop_gradient(value), float_reference)
 
 
@@ -78,13 +85,13 @@ _lazy_straight_through.defvjp(
 
 
 def lazy_straight_through(value: Array, float_reference: Callable[..., Array], *args: Any) -> Array:
-    """`straight_through(value, float_reference(*args))`, for a costly reference: only a backward pass holds it."""
+    """Like `straight_through(value, float_reference(*args))`, but only the backward pass computes the reference."""
     return _lazy_straight_through(float_reference, lax.stop_gradient(value), *args)
 
 
 @jax.custom_vjp
 def _guard(scale: Array, carrier: Array) -> Array:
-    """`scale`, which raises if a gradient arrives that `carrier` should have carried."""
+    """Return `scale`. The backward pass raises if it gets a gradient that should have gone through `carrier`."""
     return scale
 
 
@@ -105,12 +112,12 @@ def _guard_backward(carrier_was_live: tuple[()] | None, grad: Any) -> tuple[Arra
 
 
 _guard.defvjp(_guard_forward, _guard_backward, symbolic_zeros=True)
-guard_lost_carrier = jax.jit(_guard, inline=True)  # outside jit, shard_map cannot run a rule with symbolic zeros
+guard_lost_carrier = jax.jit(_guard, inline=True)  # Outside jit, shard_map cannot run a rule with symbolic zeros.
 
 
 @jax.custom_vjp
 def expecting_floats(carrier: Array) -> Array:
-    """`carrier`, which raises if it gets the empty cotangent that was meant for codes."""
+    """Return `carrier`. The backward pass raises if it gets the float0 cotangent that was meant for codes."""
     return carrier
 
 
@@ -128,7 +135,7 @@ expecting_floats.defvjp(lambda carrier: (expecting_floats(carrier), None), _chec
 
 @jax.custom_jvp
 def refuse_gradient(codes: Array, *floats: Array) -> Array:
-    """`codes`, which raises if any of `floats` is being differentiated."""
+    """Return `codes`, but raise if any of `floats` is being differentiated."""
     return codes
 
 

@@ -20,7 +20,7 @@ Blocks: TypeAlias = tuple[tuple[int, int], ...]  # (axis, size) pairs
 
 
 class Granularity(NamedTuple):
-    """`axis` and `block_size` as the caller named them, hashable."""
+    """A hashable form of the caller's `axis` and `block_size` arguments."""
 
     axes: tuple[int, ...] = ()
     blocks: Blocks = ()
@@ -32,7 +32,7 @@ class Granularity(NamedTuple):
         return cls(tuple(axis for axis, size in pairs if size == 1), tuple(pair for pair in pairs if pair[1] > 1))
 
     def layout(self, shape: Shape) -> tuple[Shape, Blocks]:
-        """The shape of the scales for data of `shape`, and the blocks with axes counted from the end."""
+        """Return the shape of the scales for data of `shape`, and the blocks with axes counted from the end."""
         ndim = len(shape)
         named = self.axes + tuple(axis for axis, _ in self.blocks)
         axes = as_axes(named, ndim, "axis or block_size" if self.blocks else "axis")
@@ -61,12 +61,12 @@ def block_count(length: int, size: int) -> int:
 
 
 def blocks_from_end(sizes: Mapping[int, int], ndim: int) -> Blocks:
-    """Blocks as a tensor holds them. A block of one is no block."""
+    """Return blocks as a tensor stores them, with axes counted from the end and blocks of size 1 dropped."""
     return tuple(sorted((axis % ndim - ndim, size) for axis, size in sizes.items() if size > 1))
 
 
 def block_sizes(blocks: Blocks, ndim: int) -> Shape:
-    """The block size on every axis, 1 where there is none."""
+    """Return the block size on every axis, which is 1 on an axis without blocks."""
     return tuple(dict(blocks).get(axis - ndim, 1) for axis in range(ndim))
 
 
@@ -93,7 +93,7 @@ def spread(leaf: Array, blocks: Blocks, shape: Shape) -> Array:
 
 
 def split_axis(x: Array, axis: int, size: int, fill: Any = 0) -> Array:
-    """`axis` as two, (blocks, size), with a short last block filled up."""
+    """Split `axis` into two axes, (blocks, size). A short last block is padded with `fill`."""
     axis %= x.ndim
     count = block_count(x.shape[axis], size)
     if short := count * size - x.shape[axis]:
@@ -102,7 +102,7 @@ def split_axis(x: Array, axis: int, size: int, fill: Any = 0) -> Array:
 
 
 def grouped(x: Array, counts: Shape, blocks: Blocks, fill: Any = 0) -> tuple[Array, Shape]:
-    """`x` with its blocks as axes of their own, and the axes along which values share a scale.
+    """Split the blocked axes of `x`, and return it with the axes along which values share a scale.
 
     Reducing those axes and reshaping to `counts` gives one result per scale.
     """

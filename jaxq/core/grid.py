@@ -1,4 +1,4 @@
-"""A grid laid out for data of one shape: what ops compute with."""
+"""A grid laid out for data of one shape, which is the form that ops compute with."""
 
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -15,19 +15,21 @@ from jaxq.core.rounding import widen
 from jaxq.core.scales import ScaleDtype
 from jaxq.core.two_level import BYTE_MULTIPLIERS, ByteMultipliers, MultiplierType
 
-LEAF_NAMES = "scale", "zero_point", "multiplier"  # pytree keys, which saved checkpoints hold
+LEAF_NAMES = "scale", "zero_point", "multiplier"  # These pytree keys are stored in saved checkpoints.
 
 
 class Grid(NamedTuple):
-    """Leaves of the data's rank, as `granularity` describes, and the static facts about them."""
+    """A grid's leaves and its static description. The leaves have the data's rank, as `granularity` explains."""
 
-    scale: Array  # with a multiplier: the float scale that blocks share
+    scale: Array  # If there is a multiplier, this is the float scale that the blocks share.
     zero_point: Array
     dtype: QType
     blocks: Blocks = ()
-    multiplier: Array | None = None  # per block, as `two_level` stores it. While it is learned, its float32 value
+    # There is one multiplier per block, stored as `two_level` describes. While it is learned, it is a float32 value.
+    multiplier: Array | None = None
     multiplier_type: MultiplierType = 0
-    scale_dtype: ScaleDtype = None  # how a tensor stores `scale`, which has that type or float32 values that fit it
+    # A tensor stores `scale` in this type. Here `scale` has that type, or is float32 with values that fit it.
+    scale_dtype: ScaleDtype = None
 
     @classmethod
     def from_leaves(
@@ -38,7 +40,7 @@ class Grid(NamedTuple):
         multiplier_type: MultiplierType = 0,
         scale_dtype: ScaleDtype = None,
     ) -> "Grid":
-        """The reverse of `leaves`."""
+        """Build a grid from the arrays that `leaves` returns."""
         scale, zero_point, *rest = leaves
         return cls(scale, zero_point, dtype, blocks, next(iter(rest), None), multiplier_type, scale_dtype)
 
@@ -52,7 +54,7 @@ class Grid(NamedTuple):
 
     @property
     def byte_multipliers(self) -> ByteMultipliers | None:
-        """Their format, for MX and NVFP4."""
+        """The format of the multipliers for MX and NVFP4, and None for other grids."""
         return BYTE_MULTIPLIERS.get(self.multiplier_type)
 
     @property
@@ -66,17 +68,17 @@ class Grid(NamedTuple):
 
     @property
     def has_own_zero_points(self) -> bool:
-        """Whether each scale has one that may change with it."""
+        """Whether each scale has its own zero point, which can then change together with it."""
         return self.zero_point.shape == self.counts and self.multiplier is None and self.dtype.is_integer
 
     @property
     def wide_scale(self) -> Array:
-        """`scale` to compute with: float32, whatever a tensor stores or a `tree.map` has cast it to."""
+        """`scale` as float32, whichever type a tensor stores it in or a `tree.map` has cast it to."""
         dtype = getattr(self.scale, "dtype", None)
         return widen(self.scale) if dtype in (jnp.bfloat16, jnp.float16, jnp.float64) else self.scale
 
     def widened(self) -> "Grid":
-        """The same values, stored with float32 scales. A blockwise expansion stays one."""
+        """Return the same grid with float32 scales. A blockwise expansion keeps its multipliers."""
         if self.byte_multipliers:
             return Grid(self.step, self.zero_point, self.dtype, self.blocks)
         return self._replace(scale=self.wide_scale, scale_dtype=None)
@@ -97,7 +99,7 @@ class Grid(NamedTuple):
         return jax.tree.map(fn, self)._replace(**changes)
 
     def spread(self, shape: Shape, axes: Shape | None = None) -> "Grid":
-        """The same grid with one entry per index in place of blocks, on `axes` or on all."""
+        """Return the same grid with one entry per index in place of blocks, on `axes` or by default on all axes."""
         chosen = tuple(b for b in self.blocks if axes is None or b[0] + len(shape) in axes)
         kept = tuple(b for b in self.blocks if b not in chosen)
         return self.map(lambda leaf: granularity.spread(leaf, chosen, shape), blocks=kept) if chosen else self

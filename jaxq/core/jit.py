@@ -1,4 +1,4 @@
-"""`jax.jit` for ops: gradients follow QTensors across it."""
+"""A `jax.jit` for ops, which gradients can follow QTensors across."""
 
 import functools
 from collections.abc import Callable
@@ -15,7 +15,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def holds_tracer(values: tuple[Any, ...]) -> bool:
-    """Written out, since flattening is slower and drops a QTensor's grad carrier."""
+    """Whether any value is traced. This avoids flattening, which is slower and drops a QTensor's grad carrier."""
     for value in values:
         if type(value) is QTensor:
             value = value._data, value._leaves[0]
@@ -27,7 +27,7 @@ def holds_tracer(values: tuple[Any, ...]) -> bool:
 
 
 def compiled(fn: F) -> F:
-    """`jax.jit` that grad carriers cross. Keyword-only parameters are static."""
+    """Apply `jax.jit` so that grad carriers cross it. Keyword-only parameters are static."""
     names = fn.__code__.co_varnames[fn.__code__.co_argcount :][: fn.__code__.co_kwonlyargcount]
     jitted = jax.jit(fn, static_argnames=names)
 
@@ -35,10 +35,12 @@ def compiled(fn: F) -> F:
     def call(*args: Any, **static: Any) -> Any:
         for arg in args:
             if type(arg) is QTensor and arg._static.made is not None:
-                arg.shape  # noqa: B018  It raises if the tensor was taken apart, which a cached trace would overlook.
+                # Reading the shape raises if the tensor was taken apart, which a cached trace would overlook.
+                arg.shape  # noqa: B018
         if not holds_tracer(args):
             result = jitted(*args, **static)
-            if not holds_tracer((result,)):  # it does if a function among the arguments closes over a tracer
+            # The result is traced if a function among the arguments closes over a tracer.
+            if not holds_tracer((result,)):
                 return result
         with carriers_are_leaves(True):
             return jitted(*args, **static)

@@ -18,14 +18,14 @@ from jaxq.core.qtype import QType
 
 
 class Packing(NamedTuple):
-    axis: int = -1  # counted from the end
-    flattened: Shape | None = None  # the trailing axes, if they were packed as one
+    axis: int = -1  # It is counted from the end.
+    flattened: Shape | None = None  # This is the shape of the trailing axes, if they were packed as one.
 
 
 def choose_packing(shape: Shape, dtype: QType, blocks: Blocks = (), first_axis: int = 0) -> Packing:
-    """Pack an axis that divides evenly. Axes before `first_axis` stay as they are.
+    """Choose an axis that divides evenly into bytes. Axes before `first_axis` are never packed.
 
-    A blocked axis is the one that products contract, and the fastest to read. Otherwise the last is best.
+    A blocked axis is preferred, because products contract it and read it fastest. Otherwise the last axis is best.
     """
     for axis in sorted(range(-1, first_axis - len(shape) - 1, -1), key=lambda axis: axis not in dict(blocks)):
         if shape[axis] % element_of(dtype).codes_per_byte == 0:
@@ -50,9 +50,10 @@ def pack_codes(codes: Array, dtype: QType, packing: Packing) -> Array:
 
 
 def bit_field(words: Any, start: Any, width: int, signed: bool) -> Any:
-    """`width` bits of each word from bit `start` up, in JAX or NumPy. A signed field needs words of a signed type.
+    """Extract `width` bits of each word from bit `start` up, in JAX or NumPy. A signed field needs signed words.
 
-    The result has the words' type, so the caller picks the lanes: int32 is fast on a CPU, and 8 bits on a GPU.
+    The result has the type of the words, so the caller picks the lane width: int32 is fast on a CPU, and 8 bits are
+    fast on a GPU.
     """
     if not signed:
         return (words >> start) & (2**width - 1)
@@ -61,7 +62,7 @@ def bit_field(words: Any, start: Any, width: int, signed: bool) -> Any:
 
 
 def field(packed: Any, dtype: QType, index: Any) -> Any:
-    """The `index`-th code of every byte. `packed` holds each byte in a word, as `bit_field` takes them."""
+    """Extract the `index`-th code of every byte. `packed` holds one byte per word, of a type that suits `bit_field`."""
     width = element_of(dtype).packed_bits
     return bit_field(packed, width * index, width, dtype.signed)
 
@@ -77,7 +78,7 @@ def unpack_codes(packed: Array, dtype: QType, packing: Packing) -> Array:
 
 
 def unpack_at(packed: np.ndarray, dtype: QType, packing: Packing, index: tuple[np.ndarray, ...]) -> np.ndarray:
-    """`unpack_codes(...)[index]` on the host, with an array of indices for every axis."""
+    """Compute `unpack_codes(...)[index]` on the host. `index` has an array of indices for every axis."""
     at, count = list(index), element_of(dtype).codes_per_byte
     if (tail := packing.flattened) is not None:
         first = len(at) - len(tail)

@@ -9,6 +9,6 @@ _QUIET_SECONDS = 2
 
 
 def progress(items: Iterable[T], description: str) -> Iterable[T]:
-    from tqdm import tqdm  # here, to keep `import jaxq` quick
+    from tqdm import tqdm  # Importing it here keeps `import jaxq` quick.
 
     return tqdm(items, description, delay=_QUIET_SECONDS, leave=False)

@@ -1,7 +1,8 @@
-"""Noticing that `vmap` or `shard_map` took blocks or packed bytes apart.
+"""Detects when `vmap` or `shard_map` has taken blocks or packed bytes apart.
 
-JAX cuts and stacks leaves without asking. Blocks and packing are counted from the end, so a new or missing axis
-among them, or a cut through a block, leaves arrays that fit each other and mean other values.
+JAX slices and stacks leaves without consulting the tensor. Blocked and packed axes are counted from the end, so adding
+or removing an axis among them, or cutting through a block, leaves arrays whose shapes still fit each other but which
+stand for different values.
 """
 
 import dataclasses
@@ -22,13 +23,15 @@ from jaxq.core.sizes import is_symbolic
 
 @dataclasses.dataclass(frozen=True)
 class Provenance:
-    """How a tensor was made. Any two are equal, so that it is no part of a pytree's structure."""
+    """The layout that a tensor was made with. All instances are equal, so it never affects a pytree's structure."""
 
     shape: Shape | None = dataclasses.field(compare=False, repr=False)  # None if it is not known
-    blocks: Blocks = dataclasses.field(compare=False, repr=False)  # those whose edges matter
+    blocks: Blocks = dataclasses.field(compare=False, repr=False)  # These are the blocks that must not be cut.
     in_shard: bool = dataclasses.field(compare=False, repr=False)
-    arrays: tuple[Shape, ...] = dataclasses.field(default=(), compare=False, repr=False)  # the codes', then the grid's
-    batched_axis: int | None = dataclasses.field(default=None, compare=False, repr=False)  # given to `jaxq.batched`
+    # These are the shapes of the codes and then of the grid's leaves.
+    arrays: tuple[Shape, ...] = dataclasses.field(default=(), compare=False, repr=False)
+    # This is the axis that was given to `jaxq.batched`.
+    batched_axis: int | None = dataclasses.field(default=None, compare=False, repr=False)
 
 
 def _in_shard() -> bool:
@@ -46,7 +49,7 @@ def record(stored: Shape, grid: Grid, packing: Packing | None) -> Provenance | N
 def checked_shape(
     stored: Shape, leaves: Sequence[Any], dtype: QType, packing: Packing | None, made: Provenance
 ) -> Shape:
-    """The shape of the values that codes of shape `stored` hold."""
+    """Return the shape of the values in codes of shape `stored`. Raise if the tensor was taken apart."""
     shape = stored if packing is None or not stored else unpacked_shape(stored, dtype, packing)
     if not _is_intact(shape, packing, made) or (
         packing is not None
@@ -67,7 +70,7 @@ def checked_shape(
 
 
 def _may_be_mapped_across(stored: Shape, leaves: Sequence[Any], packing: Packing | None, made: Provenance) -> bool:
-    """Whether adding or removing an axis among the blocked or packed ones gives every array the shape that it has."""
+    """Whether the arrays' shapes could come from adding or removing an axis among the blocked or packed ones."""
     now = (stored, *(getattr(leaf, "shape", ()) for leaf in leaves))[: len(made.arrays)]
     longer, shorter = (now, made.arrays) if len(stored) > len(made.arrays[0]) else (made.arrays, now)
     rank, count = len(longer[0]), abs(len(stored) - len(made.arrays[0]))
@@ -81,19 +84,20 @@ def _may_be_mapped_across(stored: Shape, leaves: Sequence[Any], packing: Packing
 
     if made.batched_axis is not None and longer is made.arrays and count == 1 and explains((made.batched_axis,)):
         return False
-    # Blocks and packing are counted from the end, so only the axes ahead of them may come and go.
+    # Blocks and packing are counted from the end, so only the axes before them can be added or removed safely.
     depth = max([-axis for axis, _ in made.blocks] + ([-packing.axis] if packing else []), default=0)
     return any(axes[-1] >= rank - depth and explains(axes) for axes in itertools.combinations(range(rank), count))
 
 
 def _is_intact(shape: Shape, packing: Packing | None, made: Provenance) -> bool:
-    if made.shape is None or is_symbolic(*shape, *made.shape):  # an exported function's results have real lengths
+    # A tensor made with symbolic lengths has concrete ones once an exported function returns it.
+    if made.shape is None or is_symbolic(*shape, *made.shape):
         return True
     axes = [axis for axis, _ in made.blocks] + ([packing.axis] if packing and packing.flattened is None else [])
     first = min(axes, default=0)
     if len(shape) < -first:
         return False
-    # A shard has other lengths by right, so there the lengths cannot show which axis was mapped.
+    # A shard's lengths legitimately differ from the whole tensor's, so they cannot show which axis was mapped.
     if axes and len(shape) != len(made.shape) and not (made.in_shard or _in_shard()):
         return shape[first:] == made.shape[first:]
     lengths = ((shape[axis], made.shape[axis], size) for axis, size in made.blocks)

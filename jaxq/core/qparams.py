@@ -21,32 +21,39 @@ from jaxq.core.two_level import BYTE_MULTIPLIERS, MultiplierType, byte_multiplie
 class QParamsStatic(NamedTuple):
     dtype: QType
     granularity: Granularity = Granularity()
-    # Taken from a tensor: the leaves say by their shape which axes vary, and align from the end.
+    # True if the grid was taken from a tensor. The shapes of its leaves then show which axes vary, and they are aligned
+    # with the data from the end.
     laid_out: bool = False
     multiplier_type: MultiplierType = 0
-    scale_dtype: ScaleDtype = None  # of the tensors that it makes. Its own leaf stays float32, to be learned
+    # This applies to the tensors made on the grid. The grid's own scale stays float32, so that it can be learned.
+    scale_dtype: ScaleDtype = None
 
 
 class QParams:
-    """A grid: `real = (code - zero_point) * scale`. It is taken wherever a scale is.
+    """A quantization grid, which maps codes to real values.
+
+    The mapping is `real = (code - zero_point) * scale`. A `QParams` can be passed wherever a scale is expected.
 
     Args:
         scale: A scalar, one value per index along `axis`, or an array of the data's rank.
-        zero_point: Like `scale`, or one value for all. A float is rounded, and can be learned.
+        zero_point: The code of real zero, shaped like `scale` or one value for all. A float is rounded, and can be
+            learned.
         dtype: The type of the codes: an integer type, `jnp.float8_e4m3fn`, `jnp.float8_e5m2`, `jnp.float4_e2m1fn` or
             `jaxq.nf4`. The last four have no zero point.
         axis: The axis or axes with one scale per index.
         block_size: Maps an axis to a size, for one scale per block. The last block may be short.
-        scale_dtype: How tensors store their scales: `jnp.bfloat16`, `jnp.float16`, `jnp.float8_e8m0fnu` (MX), or
-            `jnp.float8_e4m3fn` under one float32 scale (NVFP4). Scales are rounded to it, and codes against the result.
+        scale_dtype: How tensors store their scales: float32 by default, `jnp.bfloat16`, `jnp.float16`,
+            `jnp.float8_e8m0fnu` (MX), or `jnp.float8_e4m3fn` under one float32 scale (NVFP4). Scales are rounded to
+            this type, and codes are computed from the rounded scales.
 
-    >>> grid = jaxq.QParams([0.5, 0.25], dtype=jaxq.qint4, axis=0)
-    >>> jaxq.quantize(jnp.ones((2, 3)), grid).int_repr.tolist()
-    [[2, 2, 2], [4, 4, 4]]
+    Examples:
+        >>> grid = jaxq.QParams([0.5, 0.25], dtype=jaxq.qint4, axis=0)
+        >>> jaxq.quantize(jnp.ones((2, 3)), grid).int_repr.tolist()
+        [[2, 2, 2], [4, 4, 4]]
     """
 
     __slots__ = ("_leaves", "_static")
-    _leaves: tuple[Any, ...]  # scale, zero point and, for two levels of scales, the multipliers
+    _leaves: tuple[Any, ...]  # These are the scale, the zero point and, with two levels of scales, the multipliers.
     _static: QParamsStatic
 
     def __init__(
@@ -114,7 +121,7 @@ jax.tree_util.register_pytree_with_keys(
 
 
 def summarize(leaf: Any) -> str:
-    """A leaf in a few words: its value, its range, or what stands in for it."""
+    """Describe a leaf briefly by its value or range or, if those cannot be read, by its type and shape."""
     if not isinstance(leaf, jax.Array | np.ndarray | np.generic):
         return repr(leaf)
     values = checks.readable(leaf, wait=True)
@@ -127,11 +134,12 @@ def summarize(leaf: Any) -> str:
 def make_qparams(
     scale: Any, zero_point: Any, dtype: Any, named: Granularity, prefix: str = "", scale_dtype: Any = None
 ) -> QParams:
-    """Checked QParams whose host values stay on the host. `prefix` starts the arguments' names: "out_" in ops."""
+    """Build checked QParams, leaving host values on the host. Ops pass `prefix="out_"` for the error messages."""
     dtype = as_qtype(dtype, f"{prefix}dtype")
     levels = byte_multipliers(scale_dtype := as_scale_dtype(scale_dtype))
     bounds = levels.bounds if levels else (checks.MIN_SCALE, checks.MAX_SCALE)
-    scale = checks.as_scale(scale, f"{prefix}scale", not prefix, bounds)  # an op never waits for a device
+    # An op, which has a prefix, never waits for a device just to check its arguments.
+    scale = checks.as_scale(scale, f"{prefix}scale", not prefix, bounds)
     zero_point = checks.as_zero_point(zero_point, dtype, f"{prefix}zero_point", wait=not prefix)
     check_scale_fits(scale, scale_dtype, f"{prefix}scale")
     return unflatten_qparams(QParamsStatic(dtype, named, scale_dtype=scale_dtype), (scale, zero_point))
@@ -140,7 +148,7 @@ def make_qparams(
 def as_qparams(
     scale: Any, zero_point: Any, dtype: Any, named: Granularity, prefix: str = "", scale_dtype: Any = None
 ) -> QParams | None:
-    """The grid that a function's arguments name, if any."""
+    """Return the grid that a function's arguments describe, or None if they describe none."""
     if scale is None:
         if zero_point is not None:
             raise ValueError(f"{prefix}zero_point was given without {prefix}scale. Pass both, or neither.")
@@ -160,7 +168,8 @@ def as_qparams(
 
 def from_grid(grid: Grid) -> QParams:
     has_bytes = isinstance(grid.multiplier, Array) and grid.multiplier.dtype == np.uint8
-    if has_bytes and grid.multiplier_type == "float8_e8m0fnu":  # so that the blocks' scales are learned, and not the 1
+    # MX's tensor scale is always 1, so make the block scales the leaf that is learned.
+    if has_bytes and grid.multiplier_type == "float8_e8m0fnu":
         grid = grid.widened()._replace(scale_dtype=np.dtype(jnp.float8_e8m0fnu))
     if not grid.blocks and all(count == 1 for count in grid.counts):
         static = QParamsStatic(grid.dtype, multiplier_type=grid.multiplier_type, scale_dtype=grid.scale_dtype)
@@ -170,7 +179,10 @@ def from_grid(grid: Grid) -> QParams:
 
 
 def with_positive_scales(grid: Grid) -> Grid:
-    """The same real values. An optimizer can push a tensor's scale below zero, and a QParams has no such grid."""
+    """Return a grid with the same real values and positive scales.
+
+    An optimizer can push a tensor's scale below zero, but a QParams cannot represent a negative scale.
+    """
     if not grid.has_own_zero_points and grid.multiplier is None:
         scale, zero_point = (checks.readable(leaf, wait=True) for leaf in grid.leaves)
         if scale is not None and zero_point is not None and ((scale < 0) & (zero_point != grid.element.middle)).any():
@@ -187,9 +199,9 @@ def _mirrored(grid: Grid) -> Grid:
 
 
 def fit(qparams: QParams, shape: Shape) -> Grid:
-    """The grid for data of `shape`, with traced values brought into range.
+    """Lay the grid out for data of `shape`, and bring traced values into range.
 
-    A float zero point stays a float, rounded, so that its gradient passes.
+    A float zero point is rounded but stays a float, so that its gradient passes.
     """
     dtype, named, laid_out, multiplier_type, scale_dtype = qparams._static
     counts, blocks = named.layout(shape)
@@ -226,7 +238,7 @@ def fit(qparams: QParams, shape: Shape) -> Grid:
 
 
 def _as_stored(grid: Grid, scale_dtype: ScaleDtype) -> Grid:
-    """With the scales that codes are rounded against, still as float32."""
+    """Round the scales to the values that a tensor would store, but keep them as float32."""
     grid = grid._replace(scale=magnitude(grid.scale))
     if (levels := byte_multipliers(scale_dtype)) is None:
         return grid._replace(scale=stored_scale(grid.scale, scale_dtype), scale_dtype=scale_dtype)
@@ -234,4 +246,4 @@ def _as_stored(grid: Grid, scale_dtype: ScaleDtype) -> Grid:
     return grid._replace(scale=scale, multiplier=multiplier, multiplier_type=str(scale_dtype))
 
 
-jitted_fit = jax.jit(fit, static_argnums=1)  # one dispatch, for use outside an op
+jitted_fit = jax.jit(fit, static_argnums=1)  # Outside an op, this takes a single dispatch.

@@ -1,7 +1,7 @@
 """QTensor: codes with their grid."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import jax
@@ -19,8 +19,10 @@ from jaxq.core.grid import LEAF_NAMES, Grid
 from jaxq.core.packing import Packing, unpack_at, unpack_codes
 from jaxq.core.qparams import QParams, as_qparams, from_grid, jitted_fit, summarize, with_positive_scales
 from jaxq.core.qtype import FLOAT_TYPES, QType, QTypeLike, as_qtype
+from jaxq.core.rounding import rounding_barrier
 from jaxq.core.scales import scale_dtype_of
 from jaxq.core.sizes import is_symbolic
+from jaxq.core.transforms import Carried, restored
 from jaxq.core.two_level import BYTE_MULTIPLIERS, MultiplierType
 
 
@@ -30,39 +32,51 @@ class QTensorStatic(NamedTuple):
     multiplier_type: MultiplierType = 0
     packing: Packing | None = None
     made: provenance.Provenance | None = None
-    order_axis: int | None = None  # under act-order, whose indices are then the last leaf
+    order_axis: int | None = None  # Under act-order, the indices are the last leaf.
+    transforms: tuple[Carried, ...] = ()  # Their vectors are the last leaves. A tensor has these or an act-order.
 
 
-class _NamesTheFix(type):
-    """`jnp.sin(q)` fails in JAX, whose message prints only the class. A `__jax_array__` would break `x + q`."""
+class _ReprWithDequantizeHint(type):
+    """Puts a hint in the class's repr, which is all that JAX prints when a call like `jnp.sin(q)` fails.
+
+    Defining `__jax_array__` instead would break `x + q`.
+    """
 
     def __repr__(cls) -> str:
         return "<class 'jaxq.QTensor' (jaxq.dequantize(q) makes it an array)>"
 
 
-class QTensor(metaclass=_NamesTheFix):
-    """An immutable pytree of integer codes and their grid: `real = (int_repr - zero_point) * scale`.
+class QTensor(metaclass=_ReprWithDequantizeHint):
+    """A quantized tensor, which is an immutable pytree of integer codes and their grid.
 
-    This wraps codes that you already have; `quantize` makes them from floats. `scale` may be a `QParams`,
-    and the other arguments are as there. `dtype` defaults to the type of `int_repr`.
+    Its values are `real = (int_repr - zero_point) * scale`. For float8, float4 and NF4 a code is a bit pattern, and
+    `real = value_of(code) * scale`. The constructor wraps codes that you already have. Use `quantize` to make them from
+    floats.
 
-    For float8, float4 and NF4 a code is a bit pattern, and `real = value_of(code) * scale`. `int_repr` may then be an
-    array of that float type too.
-
-    It indexes, reshapes and transposes like an array, and `q.at[index].set(values)` writes to it.
+    A QTensor indexes, reshapes and transposes like an array, and `q.at[index].set(values)` writes to it. The operators
     `+`, `-`, `*` and `@` return float32.
 
-    >>> q = jaxq.QTensor(jnp.array([2, 4], jnp.int8), 0.5)
-    >>> jaxq.dequantize(q).tolist()
-    [1.0, 2.0]
+    Args:
+        int_repr: The codes, as integers. For float8 and float4, an array of that float type is accepted too.
+        scale: A scalar, one value per index along `axis`, an array of the data's rank, or a `QParams`.
+        zero_point: The code of real zero, shaped like `scale` or one value for all.
+        dtype: The type of the codes. Defaults to the type of `int_repr`, unless `scale` is a `QParams`.
+        axis: The axis or axes with one scale per index.
+        block_size: Maps an axis to a size, for one scale per block. The last block may be short.
+
+    Examples:
+        >>> q = jaxq.QTensor(jnp.array([2, 4], jnp.int8), 0.5)
+        >>> jaxq.dequantize(q).tolist()
+        [1.0, 2.0]
     """
 
     __slots__ = ("_data", "_in_backward_rule", "_leaves", "_static", "_transpose_of")
-    _data: Any  # the stored codes, or those and their grad carrier
-    _leaves: tuple[Any, ...]  # the grid's
+    _data: Any  # This holds the stored codes, or a `WithCarrier` of them and their grad carrier.
+    # These are the grid's leaves, followed by an act-order's indices or the transforms' vectors.
+    _leaves: tuple[Any, ...]
     _static: QTensorStatic
-    _in_backward_rule: bool  # set only if true
-    _transpose_of: tuple["QTensor", Shape]  # a hint that only a traced transpose sets, and no leaf
+    _in_backward_rule: bool  # This slot is left unset when false.
+    _transpose_of: tuple["QTensor", Shape]  # Only a traced transpose sets this hint. It is not a pytree leaf.
 
     def __init__(
         self,
@@ -92,7 +106,7 @@ class QTensor(metaclass=_NamesTheFix):
         grid = jitted_fit(qparams, codes.shape)
         codes = checks.as_codes(codes, grid.dtype)
         carrier = None
-        # The leaves that a tensor holds as integers can pass no gradient on.
+        # The tensor stores zero points and multipliers as integers, so learned ones get their gradient from a carrier.
         if any(leaf.dtype == jnp.float32 and checks.is_tracer(leaf) for leaf in grid.leaves[1:]):
             full = grid.spread(codes.shape)
             carrier = grid.element.decode(codes, full.zero_point.astype(jnp.int32))
@@ -104,13 +118,13 @@ class QTensor(metaclass=_NamesTheFix):
 
     @property
     def int_repr(self) -> Array:
-        """The codes, one per element even if the tensor is packed. For a float type, its bit patterns as uint8."""
+        """The codes, one per element even if the tensor is packed. A float type gives its bit patterns as uint8."""
         floats = [leaf for leaf in (grad_carrier_of(self), self._leaves[0]) if checks.is_tracer(leaf)]
         return refuse_gradient(codes_of(self), *floats) if floats else codes_of(self)
 
     @property
     def scale(self) -> Array:
-        """float32: a scalar if per tensor, or else of the data's rank, with one entry per channel or block."""
+        """The float32 scales: a scalar if per tensor, or else of the data's rank with an entry per channel or block."""
         return self._per_grid(from_grid(grid_of(self).widened()).scale)
 
     @property
@@ -121,7 +135,7 @@ class QTensor(metaclass=_NamesTheFix):
 
     @property
     def zero_point(self) -> Array:
-        """int32, shaped like `scale`."""
+        """The int32 zero points, shaped like `scale`."""
         return self._per_grid(from_grid(grid_of(self)).zero_point)
 
     def _per_grid(self, leaf: Array) -> Array:
@@ -129,7 +143,7 @@ class QTensor(metaclass=_NamesTheFix):
 
     @property
     def qparams(self) -> QParams:
-        """The grid, to quantize other values with."""
+        """The tensor's grid, which can be used to quantize other values."""
         grid = grid_of(self)
         holds_values = grid.zero_point.dtype == np.int32 and isinstance(grid.scale, jax.Array | np.ndarray)
         return from_grid(with_positive_scales(grid) if holds_values else grid)
@@ -142,7 +156,7 @@ class QTensor(metaclass=_NamesTheFix):
     @property
     def shape(self) -> Shape:
         """The shape of the values."""
-        stored, (dtype, _, _, packing, made, _) = tuple(stored_codes(self).shape), self._static
+        stored, (dtype, _, _, packing, made, *_) = tuple(stored_codes(self).shape), self._static
         return stored if made is None else provenance.checked_shape(stored, self._leaves, dtype, packing, made)
 
     @property
@@ -157,7 +171,7 @@ class QTensor(metaclass=_NamesTheFix):
 
     @property
     def nbytes(self) -> int:
-        """The bytes held: codes, scales and zero points."""
+        """The number of bytes in all of the tensor's arrays, including its scales and zero points."""
         return sum(leaf.size * leaf.dtype.itemsize for leaf in (stored_codes(self), *self._leaves))
 
     def __len__(self) -> int:
@@ -171,13 +185,13 @@ class QTensor(metaclass=_NamesTheFix):
     def __repr__(self) -> str:
         try:
             head = f"{self.dtype}{list(self.shape)}, {describe_grid(self)}"
-        except (AttributeError, TypeError, ValueError):  # JAX fills leaves with placeholders
+        except (AttributeError, TypeError, ValueError):  # JAX sometimes fills the leaves with placeholders.
             return f"QTensor({self.dtype}, leaves={(stored_codes(self), *self._leaves)})"
         head += ", packed" if self._static.packing else ""
         head += f", scale={summarize(shown_scale(self))}, zero_point={summarize(self._leaves[1])}"
         if is_symbolic(*self.shape):
             return f"QTensor({head})"
-        # Of a long axis NumPy prints the ends, so read only those and one code between them.
+        # NumPy prints only the ends of a long axis, so read just those and one code between them.
         edge, whole = 3 if self.ndim < 3 else 2, self.size <= 64
         ends = [np.arange(n) if whole or n <= 2 * edge else np.r_[: edge + 1, n - edge : n] for n in self.shape]
         if (codes := read_codes(self, np.ix_(*ends))) is None:
@@ -187,7 +201,7 @@ class QTensor(metaclass=_NamesTheFix):
         return f"QTensor({head}, int_repr=\n" + "\n".join(shown) + ")"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # `copy` comes here too, and a copy made under `grad` needs the grad carrier.
+        # `copy` also uses this method, and a copy made under `grad` needs the grad carrier.
         data = self._data if checks.is_tracer(grad_carrier_of(self)) else stored_codes(self)
         return unflatten_qtensor, (self._static, (data, *self._leaves))
 
@@ -202,24 +216,49 @@ class QTensor(metaclass=_NamesTheFix):
 
     __bool__ = __array__
     __hash__ = object.__hash__
-    __array_ufunc__ = None  # so that `numpy_array + q` comes to us
+    __array_ufunc__ = None  # This makes NumPy hand `numpy_array + q` to `__radd__`.
 
-    if TYPE_CHECKING:  # jaxq.ops.operators defines these
+    if TYPE_CHECKING:  # jaxq.ops.operators defines these.
 
         def __getitem__(self, index: Any) -> "QTensor": ...
         @property
-        def at(self) -> Any: ...
-        def reshape(self, *shape: Any) -> "QTensor": ...
-        def transpose(self, *axes: Any) -> "QTensor": ...
+        def at(self) -> Any:
+            """`q.at[index].set(values)` writes floats or a QTensor, as `dynamic_update_slice` does."""
+
+        def reshape(self, *shape: Any) -> "QTensor":
+            """Give the tensor a new shape without changing its values.
+
+            Args:
+                *shape: The new shape, as one tuple or as separate ints. One length may be -1.
+
+            Returns:
+                A QTensor of the new shape.
+
+            Raises:
+                ValueError: If values that share a scale would be scattered.
+            """
+
+        def transpose(self, *axes: Any) -> "QTensor":
+            """Permute the axes, as in NumPy.
+
+            Args:
+                *axes: The new order of the axes, as one tuple or as separate ints. By default they are reversed.
+
+            Returns:
+                A QTensor with its codes and scales permuted.
+            """
+
         @property
-        def T(self) -> "QTensor": ...
+        def T(self) -> "QTensor":
+            """The tensor with its axes reversed."""
+
         def __add__(self, other: Any) -> Array: ...
 
         __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __matmul__ = __rmatmul__ = __add__
 
 
 def assemble(stored: Array, grid: Grid, carrier: Array | None = None, packing: Packing | None = None) -> QTensor:
-    """A QTensor from valid parts. The grad carrier is kept only where a gradient may need it."""
+    """Build a QTensor from valid parts. The grad carrier is kept only where a gradient may need it."""
     if grid.zero_point.dtype != jnp.int32:
         grid = grid._replace(zero_point=grid.zero_point.astype(jnp.int32))
     if grid.scale_dtype is not None and grid.scale.dtype != grid.scale_dtype:
@@ -233,12 +272,12 @@ def assemble(stored: Array, grid: Grid, carrier: Array | None = None, packing: P
 
 
 def stored_codes(q: QTensor) -> Array:
-    """The codes as they are held: packed or not, and sorted under act-order."""
+    """Return the codes as they are stored, which may be packed, or sorted under act-order."""
     return q._data.codes if type(q._data) is WithCarrier else q._data
 
 
 def grad_carrier_of(q: QTensor) -> Array | None:
-    return q._data.carrier if type(q._data) is WithCarrier else None
+    return restored(q._data.carrier, transforms_of(q)) if type(q._data) is WithCarrier else None
 
 
 def packing_of(q: QTensor) -> Packing | None:
@@ -263,37 +302,85 @@ def order_of(q: QTensor) -> Order | None:
 
 
 def as_sorted(q: QTensor) -> QTensor:
-    """Without its act-order: a plain tensor in blocks. The grad carrier stays as it is, and may only be moved."""
+    """Drop the act-order, which leaves a plain tensor of the sorted values in blocks.
+
+    The grad carrier is not sorted to match, so callers may move it but must not compute with it.
+    """
     if q._static.order_axis is None:
         return q
     return unflatten_qtensor(q._static._replace(order_axis=None), (q._data, *q._leaves[:-1]))
 
 
 def with_order(q: QTensor, order: Order | None) -> QTensor:
-    """The reverse of `as_sorted`."""
+    """Attach an act-order, which undoes `as_sorted`."""
     if order is None:
         return q
     return unflatten_qtensor(q._static._replace(order_axis=order.axis), (q._data, *q._leaves, order.indices))
 
 
-def without_order(q: QTensor) -> QTensor:
-    """The same values in a plain tensor, which under act-order takes a scale for each."""
-    return q if order_of(q) is None else assemble(codes_of(q), grid_of(q), grad_carrier_of(q))
+def transforms_of(q: QTensor) -> list[tuple[Carried, Array]]:
+    """List the transforms applied to the weight before it was rounded, in order, each with its input's vector."""
+    if not (carried := q._static.transforms):
+        return []
+    found = list(zip(carried, q._leaves[-len(carried) :]))
+    for each, vector in found:
+        if not granularity.fits(vector.shape, each.blocks, q.shape):
+            raise ValueError(
+                f"This QTensor's {each.name} of shape {vector.shape} does not fit its data of shape {q.shape}. "
+                "Map or shard a tensor with its vectors: see jaxq.batched and jaxq.partition_specs."
+            )
+    return found
+
+
+def without_transforms(q: QTensor) -> QTensor:
+    """Return the transformed weight that the codes hold. Its values differ from those of `q`."""
+    if not (count := len(q._static.transforms)):
+        return q
+    return unflatten_qtensor(q._static._replace(transforms=()), (q._data, *q._leaves[:-count]))
+
+
+def with_transforms(q: QTensor, transforms: Sequence[tuple[Carried, Array]]) -> QTensor:
+    """Attach transforms, which undoes `without_transforms`."""
+    if not transforms:
+        return q
+    q, (carried, vectors) = as_plain(q), zip(*transforms)
+    return unflatten_qtensor(q._static._replace(transforms=carried), (q._data, *q._leaves, *vectors))
+
+
+def refuse_transforms(value: Any, where: str) -> None:
+    """For a writer whose format cannot hold a transform's vector."""
+    if isinstance(value, QTensor) and (carried := value._static.transforms):
+        raise ValueError(f"{where} has no place for a {carried[0].name} vector. Quantize with a recipe that has none.")
+
+
+def refuse_mixed_inputs(q: QTensor) -> None:
+    if names := [each.name for each in q._static.transforms if each.transform.mixes_inputs]:
+        raise TypeError(
+            f"The codes of this QTensor hold its values after {names[0]}, so no value has a code of its own. "
+            "Multiply it by floats, or use jaxq.dequantize(q)."
+        )
+
+
+def as_plain(q: QTensor) -> QTensor:
+    """Return the same values with no act-order or transform. Removing either one takes a scale for each value."""
+    if order_of(q) is None and not q._static.transforms:
+        return q
+    return assemble(codes_of(q), grid_of(q), grad_carrier_of(q))
 
 
 def codes_of(q: QTensor) -> Array:
-    """One code per element, for code that takes care of the gradient itself."""
+    """Return one code per element. Unlike with `int_repr`, the caller is responsible for the gradient."""
     if (order := order_of(q)) is not None:
         return order.restore(codes_of(as_sorted(q)))
-    _check_types(q)
+    _check_types(without_transforms(q))
     if (packing := q._static.packing) is None:
         return stored_codes(q)
-    shape = q.shape  # raises if the bytes were taken apart
+    shape = q.shape  # This raises if the bytes were taken apart.
     return unpack_codes(stored_codes(q), q.dtype, packing).reshape(shape)
 
 
 def read_codes(q: QTensor, index: tuple[np.ndarray, ...]) -> np.ndarray | None:
-    """The codes at `index`, on the host and without unpacking the others. None if there are none to read."""
+    """Read the codes at `index` on the host, without unpacking the others. Return None if they are not concrete."""
     stored, packing = stored_codes(q), packing_of(q)
     held = checks.readable(stored, wait=True) if isinstance(stored, jax.Array | np.ndarray) else None
     if held is None or held.dtype.kind not in "iu":
@@ -305,10 +392,15 @@ def read_codes(q: QTensor, index: tuple[np.ndarray, ...]) -> np.ndarray | None:
 
 
 def grid_of(q: QTensor) -> Grid:
+    """Return the grid on which `codes_of(q)` are the values of `q`, with any act-order or transforms undone."""
     dtype, blocks, multiplier_type, *_ = q._static
     shape = q.shape
     if (order := order_of(q)) is not None:
-        return grid_of(as_sorted(q)).spread(shape, (order.axis + len(shape),)).map(order.restore)
+        return stored_grid(q).spread(shape, (order.axis + len(shape),)).map(order.restore)
+    if transforms := transforms_of(q):
+        refuse_mixed_inputs(q)
+        grid = stored_grid(q).spread(shape)
+        return Grid(rounding_barrier(restored(jnp.broadcast_to(grid.step, shape), transforms)), grid.zero_point, dtype)
     for leaf in q._leaves:
         if not granularity.fits(leaf.shape, blocks, shape):
             raise ValueError(
@@ -319,19 +411,25 @@ def grid_of(q: QTensor) -> Grid:
     return Grid.from_leaves(q._leaves, dtype, blocks, multiplier_type, scale_dtype_of(q._leaves[0]))
 
 
+def stored_grid(q: QTensor) -> Grid:
+    """Return the grid as it is stored, which describes the sorted or transformed values."""
+    return grid_of(as_sorted(without_transforms(q)))
+
+
 def describe_grid(q: QTensor) -> str:
-    return grid_of(as_sorted(q)).describe() + ", act-order" * (order_of(q) is not None)
+    extras = ["act-order"] * (order_of(q) is not None) + [f"with {each.name}" for each in q._static.transforms]
+    return ", ".join([stored_grid(q).describe(), *extras])
 
 
 def shown_scale(q: QTensor) -> Any:
-    """For MX and NVFP4 the blocks' own scales, if there are values to compute them from."""
-    grid = grid_of(as_sorted(q))
+    """Return the scale to display. For MX and NVFP4 it is each block's full scale, if that can be computed."""
+    grid = stored_grid(q)
     has_bytes = isinstance(grid.multiplier, jax.Array | np.ndarray) and grid.multiplier.dtype == np.uint8
     return grid.step if grid.byte_multipliers and has_bytes else grid.scale
 
 
 def _check_types(q: QTensor) -> None:
-    """A cotangent has float0 where a tensor has integers."""
+    """Raise if the leaves were cast. A cotangent is exempt, since it has float0 where a tensor has integers."""
     codes, (scale, zero_point, *multiplier) = stored_codes(q).dtype, (leaf.dtype for leaf in q._leaves)
     storage = np.dtype(np.uint8) if packing_of(q) else element_of(q.dtype).storage
     intact = codes == storage and zero_point == np.int32 and all(dtype.kind == "u" for dtype in multiplier)
@@ -351,8 +449,9 @@ def unflatten_qtensor(static: QTensorStatic, children: Any) -> QTensor:
 
 
 def _flatten(q: QTensor) -> tuple[tuple[Any, ...], QTensorStatic]:
-    # Decided by where we are now, not by where the tensor was made. A placeholder grad carrier stays, since
-    # JAX expects the structure that it built. So does a cotangent's: backward rules run after `differentiable`.
+    # Whether the grad carrier is a leaf depends on the current context, not on where the tensor was made. A placeholder
+    # carrier is always kept, because JAX expects the structure that it built. A cotangent's carrier is kept too,
+    # because backward rules run after `differentiable` has returned.
     data, leaves = q._data, q._leaves
     stranded = type(data) is WithCarrier and not carriers_are_leaves.value and not hasattr(q, "_in_backward_rule")
     is_cotangent = stranded and getattr(data.codes, "dtype", None) == jax.dtypes.float0
@@ -365,7 +464,8 @@ def _flatten(q: QTensor) -> tuple[tuple[Any, ...], QTensorStatic]:
 
 def _unflatten(static: QTensorStatic, children: Any) -> QTensor:
     q = unflatten_qtensor(static, children)
-    # A `custom_vjp` gets its residuals after `differentiable` has ended. They keep its structure, for `jax.vjp`.
+    # A `custom_vjp` gets its residuals after `differentiable` has returned. They must keep their carriers, so that
+    # `jax.vjp` sees the same structure.
     if type(q._data) is WithCarrier and not carriers_are_leaves.value:
         q._in_backward_rule = True
     return q
@@ -375,7 +475,9 @@ _KEYS = tuple(map(jax.tree_util.GetAttrKey, ("int_repr", *LEAF_NAMES)))
 
 
 def _flatten_with_keys(q: QTensor) -> tuple[tuple[Any, ...], QTensorStatic]:
-    keys = _KEYS if q._static.order_axis is None else (*_KEYS[: len(q._leaves)], jax.tree_util.GetAttrKey("order"))
+    keys = _KEYS
+    if extras := ["order"] * (q._static.order_axis is not None) + [each.name for each in q._static.transforms]:
+        keys = (*keys[: 1 + len(q._leaves) - len(extras)], *map(jax.tree_util.GetAttrKey, extras))
     return tuple(zip(keys, _flatten(q)[0])), q._static
 
 

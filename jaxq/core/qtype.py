@@ -10,13 +10,17 @@ from jax.typing import DTypeLike
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class QType:
-    """An integer type: 2 to 16 bits, or signed 32.
+    """An integer type for the codes of a quantized tensor.
 
-    A `narrow` type leaves out its lowest code, so that a signed range is symmetric.
+    Args:
+        bits: The number of bits, from 2 to 16. A signed type may also have 32.
+        signed: Whether codes can be negative.
+        narrow: Whether to leave out the lowest code, so that a signed range is symmetric.
 
-    >>> t = jaxq.QType(4, narrow=True)
-    >>> t.qmin, t.qmax
-    (-7, 7)
+    Examples:
+        >>> t = jaxq.QType(4, narrow=True)
+        >>> t.qmin, t.qmax
+        (-7, 7)
     """
 
     bits: int
@@ -45,7 +49,7 @@ class QType:
 
     @property
     def is_integer(self) -> bool:
-        """False for float8, float4 and NF4, whose codes are bit patterns."""
+        """Whether the codes are integers. It is False for float8, float4 and NF4, whose codes are bit patterns."""
         return True
 
     def __repr__(self) -> str:
@@ -54,7 +58,7 @@ class QType:
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class FloatType(QType):
-    """Values that are not evenly spaced. The codes are their unsigned bit patterns, and the zero point is always 0."""
+    """A type with unevenly spaced values. Its codes are unsigned bit patterns, and its zero point is always 0."""
 
     signed: bool = False
     name: str = ""
@@ -64,7 +68,7 @@ class FloatType(QType):
         return False
 
     def __eq__(self, other: object) -> bool:
-        """It equals the JAX type that users name it by."""
+        """Also compare equal to the matching JAX type, which is how users name this one."""
         if isinstance(other, type | np.dtype):
             return self.name == (other.name if isinstance(other, np.dtype) else other.__name__)
         return isinstance(other, FloatType) and self.name == other.name
@@ -95,7 +99,7 @@ FLOAT_TYPES = {dtype.name: dtype for dtype in (float8_e4m3fn, float8_e5m2, float
 
 
 def as_qtype(dtype: Any, name: str = "dtype") -> QType:
-    """A QType from itself or from a dtype such as `jnp.int8`."""
+    """Convert a dtype such as `jnp.int8` to a QType. A QType is returned as it is."""
     if isinstance(dtype, QType):
         return dtype
     try:
@@ -112,7 +116,7 @@ def as_qtype(dtype: Any, name: str = "dtype") -> QType:
 
 
 def as_integer_type(dtype: Any, name: str = "dtype") -> QType:
-    """For a format that has no other kind."""
+    """Like `as_qtype`, for a format that supports only integer types."""
     if not (found := as_qtype(dtype, name)).is_integer:
         raise TypeError(f"{name} must be an integer type here, got {found}. Use jaxq.qint8 or its kin.")
     return found

@@ -1,4 +1,4 @@
-"""How scales are held: as float32 or in half precision. `two_level` has the one-byte kinds."""
+"""Scales that are stored as float32 or in half precision. One-byte scales are in `two_level`."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
@@ -12,51 +12,54 @@ from jaxq.core.grad_carrier import straight_through
 from jaxq.core.rounding import round_to_float
 from jaxq.core.warn import warn
 
-ScaleDtype: TypeAlias = np.dtype | None  # None is float32
+ScaleDtype: TypeAlias = np.dtype | None  # None means float32.
 
 
 def clamp_scale(scale: Array) -> Array:
-    """Into the allowed range; NaN becomes the smallest scale."""
+    """Clamp a scale to the allowed range. NaN becomes the smallest scale."""
     return jnp.where(scale > MIN_SCALE, jnp.minimum(scale, MAX_SCALE), MIN_SCALE)
 
 
 def magnitude(scale: Array) -> Array:
-    """A learned scale that has stepped below zero stands for its magnitude. At zero itself it still has a gradient."""
+    """Take the absolute value of a learned scale, which may have gone negative. The gradient at zero is 1."""
     return jnp.where(scale < 0, -scale, scale)
 
 
 def nonzero_scale(scale: Array) -> Array:
-    """A tensor's scale as a divisor. An optimizer or a `tree.map` may have made it zero, or negative."""
+    """Make a tensor's scale safe to divide by. An optimizer or a `tree.map` may have made it zero or negative."""
     return straight_through(jnp.where(abs(scale) < MIN_SCALE, MIN_SCALE, scale), scale)
 
 
 class FloatScales(NamedTuple):
-    """Scales that a tensor stores as a narrower float. Until then they are float32, and so are their gradients."""
+    """Scales that a tensor stores as a narrower float. Before that, they and their gradients are float32."""
 
     storage: np.dtype
     least: float
     largest: float
 
     def stored(self, scale: Array) -> Array:
-        """The nearest scale that can be stored. One that is too large is infinite, so its values read as NaN."""
+        """Round to the nearest storable scale. One that is too large becomes infinite, so its values read as NaN."""
         rounded = self._rounded(scale, jnp.round)
         return jnp.where(rounded > self.largest, np.float32(np.inf), rounded)
 
     def chosen(self, scale: Array) -> Array:
-        """For a scale that covers a range: up, or it would clip. One out of range stays, for `check` to find."""
+        """Round a scale up, so that it still covers its range. One out of range is left for `check` to report."""
         return jnp.where(scale < self.least, scale, self._rounded(scale, jnp.ceil))
 
     def _rounded(self, scale: Array, to_whole: Callable[[Array], Array]) -> Array:
         return round_to_float(jnp.maximum(clamp_scale(scale), self.least), self.storage, to_whole)
 
     def check(self, scale: Any, name: str, was_chosen: bool) -> None:
-        """If the values can be read. Real weights have dead blocks, so a tiny scale that was chosen only warns."""
+        """Raise if a readable scale does not fit the storage type.
+
+        A scale that was chosen from data and is too small only warns, because real weights have dead blocks.
+        """
         if (values := readable(scale, wait=True)) is None:
             return
         fix = "Use scale_dtype=jnp.bfloat16, which has the range of float32."
         if (large := values[values > self.largest * (1 + float(jnp.finfo(self.storage).eps) / 8)]).size:
             raise ValueError(f"{name} of {large[0]:g} overflows {self.storage}, which ends at {self.largest:g}. {fix}")
-        # All zeros get the least float32 scale, and lose nothing on any other.
+        # A group of zeros is given the smallest float32 scale, but any other scale represents it just as well.
         if (small := values[(values < self.least * 0.999) & (values > MIN_SCALE * was_chosen)]).size:
             problem = f"{name} of {small[0]:g} underflows {self.storage}, which starts at {self.least:g}"
             if not was_chosen:
@@ -85,14 +88,15 @@ def as_scale_dtype(scale_dtype: Any) -> ScaleDtype:
 
 
 def scale_dtype_of(leaf: Any) -> ScaleDtype:
-    """A tensor's scales say by their own type how they are stored."""
+    """Tell how a tensor's scales are stored from the type of their leaf."""
     return leaf.dtype if getattr(leaf, "dtype", None) in SCALE_FORMATS else None
 
 
 def stored_scale(scale: Array, scale_dtype: ScaleDtype) -> Array:
-    """What codes are rounded against, as float32. Straight through, so a learned scale can come back into range.
+    """Return the float32 value of the stored scale, which is what codes are rounded against.
 
-    NaN stays, so that the values of a run that has diverged read as NaN, and not as zeros.
+    The gradient passes straight through, so a learned scale can come back into range. NaN is kept, so that the values
+    of a run that has diverged read as NaN and not as zeros.
     """
     scale = scale.astype(jnp.float32)
     stored = clamp_scale(scale) if scale_dtype is None else SCALE_FORMATS[scale_dtype].stored(scale)
@@ -104,7 +108,7 @@ def chosen_scale(scale: Array, scale_dtype: ScaleDtype) -> Array:
 
 
 def least_scale(scale_dtype: ScaleDtype) -> float:
-    """What a group of zeros is stored with."""
+    """Return the smallest storable scale, which is the one that a group of zeros gets."""
     return MIN_SCALE if scale_dtype is None else SCALE_FORMATS[scale_dtype].least
 
 

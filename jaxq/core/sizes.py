@@ -1,4 +1,4 @@
-"""Lengths that may be symbolic, as under `jax.export`, where `<` raises unless it holds for every size."""
+"""Helpers for lengths that may be symbolic, as under `jax.export`. Comparing those raises if it depends on the size."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ def is_symbolic(*lengths: Any) -> bool:
 
 
 def at_most(length: Any, limit: Any) -> bool:
-    """Whether `length <= limit` is known. Code for a symbolic length must be right at every size."""
+    """Whether `length <= limit` is known to hold. It is False if undecided, so that branch must suit every size."""
     try:
         return bool(length <= limit)
     except jax.errors.InconclusiveDimensionOperation:

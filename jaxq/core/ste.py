@@ -1,4 +1,4 @@
-"""From real values to codes, with the straight-through estimator (STE): how an op makes its result.
+"""How an op makes its result: it converts real values to codes, with the straight-through estimator (STE).
 
 An op's kernel gives the codes. Its *float reference* is the same op on real values, and only its gradient is used.
 """
@@ -15,24 +15,24 @@ from jaxq.core.rounding import divide
 
 
 def ste_surrogate(float_reference: Array, scaled: Array, grid: Grid) -> Array:
-    """A float whose gradient is the straight-through estimator of rounding `float_reference` onto `grid`.
+    """Return a float whose gradient is the straight-through estimator of rounding `float_reference` onto `grid`.
 
-    `scaled` is `float_reference / scale` as the kernel computed it. The scale's gradient is the rounding error
-    itself, not a difference of two large sums, so it keeps its digits at 16 bits.
+    `scaled` is `float_reference / scale` as the kernel computed it. The scale's gradient is the rounding error itself,
+    not a difference of two large sums, so it stays accurate at 16 bits.
     """
     grid, scaled = grid.spread(scaled.shape), lax.stop_gradient(scaled)
     nearest = grid.element.nearest(scaled, lax.stop_gradient(grid.zero_point).astype(jnp.float32))
     clipped = grid.element.clips(scaled, nearest)
     error = nearest - scaled
-    if grid.zero_point.dtype == jnp.float32:  # a learned zero point moves the end codes' values
+    if grid.zero_point.dtype == jnp.float32:  # A learned zero point moves the values of the end codes.
         nearest += lax.stop_gradient(grid.zero_point) - grid.zero_point
     return jnp.where(clipped, 0, float_reference) + jnp.where(clipped, nearest, error) * grid.step
 
 
 def from_scaled(scaled: Array, float_reference: Array, grid: Grid, source: Array | None = None) -> QTensor:
-    """The result of an op whose kernel gives `scaled`: the value in units of the output's scale.
+    """Build an op's result from `scaled`, which is its value in units of the output's scale.
 
-    That holds no NaN. A type that has one takes it from `source`.
+    `scaled` holds no NaN. If the output type can represent NaN, it is copied from `source`.
     """
     zero_point = grid.spread(scaled.shape).zero_point.astype(jnp.int32)
     encoded = jnp.where(source == source, scaled, source) if grid.element.has_nan and source is not None else scaled
@@ -45,6 +45,6 @@ def to_scaled(value: Array, grid: Grid) -> Array:
 
 
 def from_real(value: Array, grid: Grid | QParams) -> QTensor:
-    """The result of an op that is its float reference, quantized once."""
+    """Build an op's result by quantizing its float reference once."""
     grid = fit(grid, value.shape) if isinstance(grid, QParams) else grid
     return from_scaled(to_scaled(value, grid), jnp.where(value == value, value, np.float32(0)), grid, value)

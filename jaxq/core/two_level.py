@@ -14,11 +14,12 @@ from jaxq.core.qtype import QType, float8_e4m3fn, qint8, qint16
 from jaxq.core.rounding import divide
 from jaxq.core.scales import clamp_scale
 
-MultiplierType: TypeAlias = int | str  # 0 for none, the bits of an integer, or the name of a one-byte float type
+# This is 0 for no multipliers, the bit count of integer ones, or the name of a one-byte float type.
+MultiplierType: TypeAlias = int | str
 
 
 class IntegerMultipliers(NamedTuple):
-    """Blockwise expansion: from 1 to `2**bits`, under a scale per channel."""
+    """The multipliers of a blockwise expansion, which run from 1 to `2**bits` under one scale per channel."""
 
     bits: int
 
@@ -33,7 +34,7 @@ class IntegerMultipliers(NamedTuple):
         return jnp.clip(jnp.round(divide(block_scale, channel_scale)), 1, 2**self.bits).astype(self.storage)
 
     def expanded_type(self, dtype: QType) -> QType:
-        """The type that holds codes of `dtype` times their multipliers."""
+        """Return the type that holds codes of `dtype` times their multipliers."""
         if not dtype.signed or not 1 <= self.bits <= 16 - dtype.bits:
             raise ValueError(
                 "a blockwise expansion needs signed codes, and integers of at most 16 bits with their multipliers, "
@@ -51,30 +52,30 @@ class IntegerMultipliers(NamedTuple):
 
 
 class ByteMultipliers:
-    """The bit patterns of a one-byte float type, under one scale for the tensor. They rise with their values."""
+    """Multipliers stored as a one-byte float type, under one scale for the tensor. A higher byte is a higher value."""
 
-    bounds: tuple[float, float]  # of the block scales that may be asked for
-    chosen_bytes: tuple[int, int]  # the least and the largest that quantizing gives
-    byte_of_zeros: int  # what a block of zeros gets
-    search_offsets: tuple[int, ...]  # the neighbours of a byte that a search for the least error tries
+    bounds: tuple[float, float]  # This is the range of block scales that a caller may ask for.
+    chosen_bytes: tuple[int, int]  # These are the lowest and the highest byte that quantizing produces.
+    byte_of_zeros: int  # A block of zeros gets this byte.
+    search_offsets: tuple[int, ...]  # A search for the least error tries these offsets from a block's byte.
 
     def encode(self, ratio: Array) -> Array:
-        """The nearest multiplier."""
+        """Return the byte of the multiplier nearest to `ratio`."""
         raise NotImplementedError
 
     def decode(self, multiplier: Array) -> Array:
         raise NotImplementedError
 
     def tensor_scale(self, extent: Array, largest: float) -> Array:
-        """For values up to `extent`, and elements up to `largest`."""
+        """Return the tensor's scale for values up to `extent`, when the element type reaches `largest`."""
         raise NotImplementedError
 
     def covering(self, extent: Array, largest: float, tensor_scale: Array) -> Array:
-        """The multipliers of blocks with values up to `extent`, by the format's own rule."""
+        """Return the multipliers for blocks with values up to `extent`, by the format's own rule."""
         raise NotImplementedError
 
     def split(self, scale: Array) -> tuple[Array, Array]:
-        """Block scales as the tensor's scale and the multipliers' values. The gradient goes straight through those."""
+        """Split block scales into the tensor's scale and multiplier values, which get a straight-through gradient."""
         outer = self.tensor_scale(jnp.max(lax.stop_gradient(scale), keepdims=True, initial=0), 1)
         return outer, straight_through(self.decode(self.encode(divide(scale, outer))), scale / outer)
 
@@ -84,7 +85,10 @@ class ByteMultipliers:
 
 
 class PowersOfTwo(ByteMultipliers):
-    """OCP MX: E8M0 is `2**(byte - 127)`, and the tensor's scale is 1. Byte 0 is left out, as XLA would flush it."""
+    """OCP MX's E8M0 multipliers, `2**(byte - 127)`, under a tensor scale of 1.
+
+    Byte 0 is never used, because XLA would flush its value to zero.
+    """
 
     bounds, chosen_bytes, search_offsets = (2.0**-127, 2.0**127), (1, 254), (0, 1, -1, -2)
     byte_of_zeros = 127 + int(math.log2(MIN_SCALE))
@@ -99,7 +103,10 @@ class PowersOfTwo(ByteMultipliers):
         return jnp.ones_like(extent)
 
     def covering(self, extent: Array, largest: float, tensor_scale: Array) -> Array:
-        """`floor(log2(extent)) - floor(log2(largest))`, from the bits: `jnp.log2` is wrong around powers of two."""
+        """Compute `floor(log2(extent)) - floor(log2(largest))` from the bits.
+
+        `jnp.log2` is not accurate enough around powers of two.
+        """
         exponent = (lax.bitcast_convert_type(divide(extent, tensor_scale), jnp.int32) >> 23) - int(math.log2(largest))
         return self._clamped(jnp.where(extent > 0, exponent, self.byte_of_zeros))
 
@@ -108,7 +115,7 @@ class PowersOfTwo(ByteMultipliers):
 
 
 class Float8Multipliers(ByteMultipliers):
-    """NVFP4: E4M3, with the tensor's largest block at the type's top."""
+    """NVFP4's E4M3 multipliers. The tensor's scale gives its largest block the highest E4M3 value."""
 
     bounds, chosen_bytes, search_offsets = (MIN_SCALE, MAX_SCALE), (0x08, 0x7E), (0, *range(1, 7), *range(-8, 0))
     byte_of_zeros = chosen_bytes[0]
@@ -118,7 +125,7 @@ class Float8Multipliers(ByteMultipliers):
         return jnp.maximum(self._element.encode(jnp.maximum(ratio, 0)), np.uint8(self.chosen_bytes[0]))
 
     def decode(self, multiplier: Array) -> Array:
-        # As a cast, which a GPU's compiler takes for cheap enough to repeat for each weight.
+        # This is written as a cast, which a GPU's compiler considers cheap enough to repeat for each weight.
         return lax.bitcast_convert_type(multiplier, jnp.float8_e4m3fn).astype(jnp.float32)
 
     def tensor_scale(self, extent: Array, largest: float) -> Array:
@@ -135,7 +142,7 @@ BYTE_MULTIPLIERS: dict[MultiplierType, ByteMultipliers] = {
 
 
 def byte_multipliers(scale_dtype: np.dtype | None) -> ByteMultipliers | None:
-    """The two-level format that a `scale_dtype` asks for, if any."""
+    """Return the two-level format that `scale_dtype` asks for, or None."""
     return None if scale_dtype is None else BYTE_MULTIPLIERS.get(scale_dtype.name)
 
 

@@ -1,4 +1,4 @@
-"""What a kernel may know of the mesh."""
+"""What kernels need to know about the mesh of devices."""
 
 import jax
 from jax import Array
@@ -11,6 +11,6 @@ def may_be_split(x: Array) -> bool:
 
 
 def replicated(x: Array) -> Array:
-    """On an explicit mesh JAX would ask how to shard each step of a computation that is done once."""
+    """Replicate `x` on an explicit mesh, where JAX would otherwise need a sharding for each step that uses it."""
     mesh = jax.typeof(x).sharding.mesh
     return jax.sharding.reshard(x, jax.NamedSharding(mesh, jax.P())) if mesh.explicit_axes else x

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxq.core.granularity import block_count, split_axis
@@ -13,7 +14,7 @@ from jaxq.core.qtype import qint8
 from jaxq.core.sizes import at_most, is_symbolic
 from jaxq.kernels.matrix import Matrix, stacked_dot
 
-# The int32 sums for two int8 matrices, with their zero points.
+# A byte product returns the int32 sums for two int8 matrices, with their zero points subtracted.
 ByteProduct: TypeAlias = Callable[[Matrix, Matrix], Array]
 
 MAX_DEPTH = 2**15  # 255 * 255 * 2**15 < 2**31
@@ -21,42 +22,47 @@ _MAX_PARTIAL_SUMS = 2**24
 
 
 def _centred(product: Array, a_sums: Array, b_sums: Array, a: Matrix, b: Matrix) -> Array:
-    # A step may wrap, but the result fits int32, so it is right.
+    # An intermediate step may wrap around, but the final result fits in int32 and is therefore exact.
     for term in a.zero_point * b_sums, b.as_columns(b.zero_point) * (a_sums - a.depth * a.zero_point):
-        # A GPU's dot takes in the steps that follow it only if they read ready-made vectors.
+        # On a GPU, XLA fuses the following steps into the dot only if they read vectors that are already computed.
         product -= lax.optimization_barrier(term) if 1 in term.shape[-2:] else term
     return product
 
 
 def cpu_byte_product(a: Matrix, b: Matrix) -> Array:
-    """Sums along the depth are dots with ones, which are faster here than reductions."""
-    if a.codes.shape[0] == 1 and a.codes.ndim == 3:  # XLA would copy the codes to drop this axis behind the barrier
+    """Multiply int8 matrices on a CPU. Sums along the depth are dots with ones, which beat reductions there."""
+    # Drop the stack axis now, because behind the barrier XLA would copy the codes to drop it.
+    if a.codes.shape[0] == 1 and a.codes.ndim == 3:
         return cpu_byte_product(a.map(lambda x: x[0]), b.map(lambda x: x[0]))[None]
     # The barrier keeps a transpose out of the dot, where it would miss the fast integer kernel.
     left, right = lax.optimization_barrier((a.codes, b.codes))
     stack = left.shape[:-2]
-    ones = jnp.ones((*stack, 2, a.depth), jnp.int8)  # a single row would miss that kernel too
+    # A single row of ones would miss that kernel too. XLA would compile a loop to fill an array that is all ones.
+    if is_symbolic(*stack, a.depth):
+        ones = jnp.ones((*stack, 2, a.depth), jnp.int8)
+    else:
+        ones = jnp.broadcast_to(np.repeat(np.array([[1], [0]], np.int8), a.depth, 1), (*stack, 2, a.depth))
 
     def sums(codes: Array, m: Matrix, other: Matrix) -> Array:
         def add_up(codes: Array) -> Array:
-            if m.depth_axis == -1:
-                return stacked_dot(codes, ones, -1, jnp.int32)[..., :1]
-            return stacked_dot(ones, codes, -2, jnp.int32)[..., :1, :].mT
+            operands = (codes, ones) if m.depth_axis == -1 else (ones, codes)
+            return stacked_dot(*operands, m.depth_axis, jnp.int32)
 
         def skip(codes: Array) -> Array:
-            return jnp.zeros_like(codes, jnp.int32, (*stack, m.rows, 1))
+            return jnp.zeros_like(codes, jnp.int32, (*stack, m.rows, 2) if m.depth_axis == -1 else (*stack, 2, m.rows))
 
-        return lax.cond(other.zero_point.any(), add_up, skip, codes)
+        found = lax.cond(other.zero_point.any(), add_up, skip, codes)
+        return found[..., :1] if m.depth_axis == -1 else found[..., :1, :].mT
 
     if not at_most(a.rows, 32):
         product, b_sums = stacked_dot(left, right, b.depth_axis, jnp.int32), sums(right, b, a).mT
-    else:  # reading b is the whole cost, so do it once
+    else:  # With few rows, reading b is the whole cost, so read it only once.
         product, b_sums = _with_column_sums(lambda left: stacked_dot(left, right, b.depth_axis, jnp.int32), left)
     return _centred(product, sums(left, a, b), b_sums, a, b)
 
 
 def aligned_byte_product(a: Matrix, b: Matrix) -> Array:
-    """Matrix units take sizes in multiples of 16. Zeros add nothing to a dot."""
+    """Multiply int8 matrices padded to multiples of 16, as matrix units require. The zeros add nothing to a dot."""
 
     def dot(left: Array) -> Array:
         padded = (
@@ -66,19 +72,19 @@ def aligned_byte_product(a: Matrix, b: Matrix) -> Array:
 
     if not at_most(16 * a.rows, a.depth):
         product, b_sums = dot(a.codes), b.as_columns(b.codes.sum(b.depth_axis, jnp.int32, keepdims=True))
-    else:  # writing the sums out costs less than reading b twice
+    else:  # Writing the sums to memory costs less than reading b twice.
         product, b_sums = _with_column_sums(dot, a.codes)
     return _centred(product, a.codes.sum(-1, jnp.int32, keepdims=True), b_sums, a, b)
 
 
 def _with_column_sums(dot: Callable[[Array], Array], left: Array) -> tuple[Array, Array]:
-    """`dot(left)`, and from one more row of ones the sums of the other operand."""
+    """Return `dot(left)` and the other operand's column sums, which come from an extra row of ones."""
     both = dot(jnp.concatenate([left, jnp.ones_like(left[..., :1, :])], -2))
     return both[..., :-1, :], both[..., -1:, :]
 
 
 def _signed_bytes(m: Matrix) -> list[tuple[int, Matrix]]:
-    """(shift, int8 matrix) pairs, where `codes - zero_point` is the sum of each one's, shifted."""
+    """Split `m` into (shift, int8 matrix) pairs, whose shifted `codes - zero_point` add up to those of `m`."""
     if m.dtype.bits <= 8:
         return [(0, m.signed_bytes())]
 
@@ -91,7 +97,7 @@ def _signed_bytes(m: Matrix) -> list[tuple[int, Matrix]]:
 
 
 def _in_blocks(m: Matrix, size: int) -> Matrix:
-    """Blocks of the depth as a stack of their own. Real zeros fill a short last one."""
+    """Move the blocks of the depth to a new leading axis. A short last block is padded with real zeros."""
     m = m.unpacked()
     count = block_count(m.depth, size)
     codes, axis = split_axis(m.codes, m.depth_axis, size), m.depth_axis + 3
@@ -117,7 +123,7 @@ def _merge_stacks(m: Matrix) -> Matrix:
 
 
 def exact_product(a: Matrix, b: Matrix, byte_product: ByteProduct) -> Array:
-    """The sums, rounded once to float32. `a` has its depth last, and neither has blocks."""
+    """Compute the exact sums, and round them once to float32. `a` has its depth last, and neither has blocks."""
     terms = []
     for a_shift, a_byte in _signed_bytes(a):
         for b_shift, b_byte in _signed_bytes(b):
@@ -125,7 +131,7 @@ def exact_product(a: Matrix, b: Matrix, byte_product: ByteProduct) -> Array:
             if at_most(a.depth, MAX_DEPTH):
                 terms.append((shift, byte_product(a_byte, b_byte)))
                 continue
-            # A symbolic depth may be short, and then its one run must not be padded to the longest.
+            # A symbolic depth may turn out to be short, and must then not be padded to MAX_DEPTH.
             run = block_count(a.depth, block_count(a.depth, MAX_DEPTH)) if is_symbolic(a.depth) else MAX_DEPTH
             a_parts, b_parts = (_merge_stacks(_in_blocks(m, run)) for m in (a_byte, b_byte))
             parts = byte_product(a_parts, b_parts).reshape(-1, a.codes.shape[0], a.rows, b.rows)
@@ -134,7 +140,7 @@ def exact_product(a: Matrix, b: Matrix, byte_product: ByteProduct) -> Array:
 
 
 def _combine(terms: list[tuple[int, Array]]) -> Array:
-    """The sum of `term << shift`. Terms cancel, so their low 24 bits are added as integers."""
+    """Add up `term << shift` over all terms. Terms can cancel, so their low 24 bits are added as integers."""
     low = sum((term & (2 ** (24 - shift) - 1)) << shift for shift, term in terms if shift < 24)
     high = sum(
         (term >> max(24 - shift, 0)).astype(jnp.float32) * 2.0 ** max(shift - 24, 0) for shift, term in terms
@@ -143,7 +149,7 @@ def _combine(terms: list[tuple[int, Array]]) -> Array:
 
 
 def blocked_product(a: Matrix, b: Matrix, block: int, sums: Callable[[Matrix, Matrix], Array]) -> Array:
-    """The `sums` of each block of the depth, scaled and added in float32."""
+    """Compute `sums` for each block of the depth, then scale the results and add them in float32."""
 
     def scaled(a: Matrix, b: Matrix) -> Array:
         total = sums(a, b)

@@ -28,7 +28,7 @@ class Matrix:
 
     codes: Array
     zero_point: Array
-    scale: Array | None  # per block of the depth, or None
+    scale: Array | None  # There is one scale per block of the depth. It is None if the caller applies the scales.
     dtype: QType = dataclasses.field(metadata=_STATIC)
     depth_axis: int = dataclasses.field(default=-1, metadata=_STATIC)
     block: int = dataclasses.field(default=1, metadata=_STATIC)
@@ -53,7 +53,7 @@ class Matrix:
         return jax.tree.map(fn, self)
 
     def cut(self, axis: int, cut_codes: Callable[[Array], Array], cut_grid: Callable[[Array], Array]) -> "Matrix":
-        """A part along `axis`. Leaves that are shared along it stay."""
+        """Take a part along `axis`. Grid leaves that have length 1 along it are kept as they are."""
         zero_point, scale = jax.tree.map(
             lambda leaf: leaf if leaf.shape[axis] == 1 else cut_grid(leaf), (self.zero_point, self.scale)
         )
@@ -66,7 +66,7 @@ class Matrix:
         return dataclasses.replace(self, codes=codes, packed_axis=None)
 
     def field(self, index: int) -> "Matrix":
-        """The `index`-th code of every byte: far cheaper than unpacking, which interleaves them."""
+        """Take the `index`-th code of every byte. This is far cheaper than unpacking, which interleaves the codes."""
         assert self.packed_axis is not None
         axis, step = self.packed_axis, element_of(self.dtype).codes_per_byte
         along_depth = axis == self.depth_axis
@@ -78,13 +78,13 @@ class Matrix:
         return dataclasses.replace(part, packed_axis=None, block=max(1, self.block // (step if along_depth else 1)))
 
     def signed_bytes(self) -> "Matrix":
-        """The same values as unpacked int8 codes, for types of up to 8 bits."""
+        """Return the same values as unpacked int8 codes. The type must have at most 8 bits."""
         whole = self.unpacked()
         codes, zero_point = as_signed_bytes(whole.codes, whole.zero_point, self.dtype)
         return dataclasses.replace(whole, codes=codes, zero_point=zero_point, dtype=qint8)
 
     def as_columns(self, leaf: Array) -> Array:
-        """A leaf with the rows last, as they are in a product's result."""
+        """Transpose a leaf if needed, so that its rows come last, as they do in a product's result."""
         return leaf.mT if self.depth_axis == -1 else leaf
 
     def depth_last(self) -> "Matrix":
@@ -92,7 +92,7 @@ class Matrix:
         return whole if self.depth_axis == -1 else dataclasses.replace(whole.map(lambda x: x.mT), depth_axis=-1)
 
     def depth_slice(self, start: int, stop: int) -> "Matrix":
-        """`start` lies on a block's and a byte's edge."""
+        """Slice along the depth. `start` must lie on the edge of both a block and a byte."""
 
         def in_units(unit: int) -> Callable[[Array], Array]:
             return lambda x: lax.slice_in_dim(x, start // unit, block_count(stop, unit), axis=self.depth_axis % 3)
@@ -100,30 +100,30 @@ class Matrix:
         return self.cut(self.depth_axis, in_units(self.per_byte(self.depth_axis)), in_units(self.block))
 
     def per_code(self, leaf: Array) -> Array:
-        """A zero point or scale, repeated to broadcast against the unpacked codes."""
+        """Repeat a zero point or scale, so that it broadcasts against the unpacked codes."""
         return spread(leaf, ((self.depth_axis, self.block),), (self.depth,) * 3)
 
     def values(self) -> Array:
-        """`codes - zero_point`, times the block scales, as float32."""
+        """Compute `codes - zero_point` times the block scales, as float32."""
         whole = element_of(self.dtype).decode(self.unpacked().codes, self.per_code(self.zero_point))
         return whole if self.scale is None else whole * self.per_code(self.scale)
 
 
 def as_signed_bytes(codes: Array, zero_point: Array, dtype: QType) -> tuple[Array, Array]:
-    """Codes of up to 8 bits as int8, with the zero point that keeps their values."""
+    """Convert codes of up to 8 bits to int8, and adjust the zero point so that their values stay the same."""
     codes = lax.bitcast_convert_type(codes, jnp.int8)
     # Of the ways to move a byte down by 128, an addition is the one that XLA always fuses into a GPU's dot.
     return (codes + np.int8(-128), zero_point - 128) if dtype.qmax > 127 else (codes, zero_point)
 
 
 def stacked_dot(x: Array, w: Array, depth_axis: int, dtype: Any = jnp.float32, full_precision: bool = True) -> Array:
-    """`[..., m, depth]` times `w`, giving `[..., m, rows]`.
+    """Multiply `x` of shape `[..., m, depth]` by `w`, giving `[..., m, rows]`.
 
     Without `full_precision`, float32 operands follow `jax.default_matmul_precision`.
     """
     stack = tuple(range(x.ndim - 2))
     dimensions = ((x.ndim - 1,), (w.ndim + depth_axis,)), (stack, stack)
-    # For float8, anything less lets cuBLAS keep its sums in fewer bits.
+    # For float8, any precision below HIGHEST lets cuBLAS keep its sums in fewer bits.
     has_a_choice = x.dtype in (jnp.float32, jnp.float8_e4m3fn, jnp.float8_e5m2)
     precision = lax.Precision.HIGHEST if full_precision and has_a_choice else None
     return lax.dot_general(x, w, dimensions, precision, dtype)

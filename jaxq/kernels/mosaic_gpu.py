@@ -15,17 +15,18 @@ from jax import Array, lax
 from jaxq.core.granularity import block_count
 from jaxq.kernels.matrix import Matrix
 
-_CORES = 132  # of an H100 or H200
-_OUTPUTS = 64  # per tile, which is what one wgmma takes
-_MOST_ROWS = 128  # per tile: two sets of sums then take half of a thread's registers
-_PIPELINE_BYTES = 2**16  # three thread blocks then share a core, and one dequantizes while another multiplies
+_CORES = 132  # An H100 or H200 has this many cores.
+_OUTPUTS = 64  # A tile has this many outputs, which is what one wgmma takes.
+_MOST_ROWS = 128  # With this many rows in a tile, two sets of sums take half of a thread's registers.
+# At this size three thread blocks share a core, so one can dequantize while another multiplies.
+_PIPELINE_BYTES = 2**16
 
 
 class Tiling(NamedTuple):
-    rows: int  # of the input
-    depth: int  # per step of the pipeline
+    rows: int  # The number of input rows in a tile.
+    depth: int  # The depth that one step of the pipeline covers.
     stages: int
-    grid: tuple[int, int, int]  # tiles of rows, tiles of outputs, parts of the depth
+    grid: tuple[int, int, int]  # The numbers of row tiles, output tiles and parts of the depth.
 
 
 def supports(x: Array, w: Matrix) -> bool:
@@ -36,7 +37,7 @@ def supports(x: Array, w: Matrix) -> bool:
 
 
 def tiling(m: int, w: Matrix) -> Tiling:
-    """Enough tiles for every core: first from fewer rows per tile, then from parts of the depth."""
+    """Make enough tiles for every core, first by using fewer rows per tile and then by splitting the depth."""
     rows, columns = min(_MOST_ROWS, max(8, 2 ** (m - 1).bit_length())), w.rows // _OUTPUTS
     while rows > 32 and block_count(m, rows) * columns < _CORES:
         rows //= 2
@@ -50,15 +51,15 @@ def tiling(m: int, w: Matrix) -> Tiling:
 
 
 def product(x: Array, w: Matrix, interpret: bool = False) -> Array:
-    """`[m, depth]` times a stack of one matrix: float32 `[m, rows]`."""
+    """Multiply `x` of shape `[m, depth]` by a stack of one matrix, giving float32 `[m, rows]`."""
     from jax.experimental import pallas as pl
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
     assert w.scale is not None
     tile = tiling(len(x), w)
     steps = w.depth // tile.depth // tile.grid[2]
-    run = math.gcd(w.block, tile.depth)  # codes in a step that share a scale
-    load = max(run, 64)  # Mosaic cannot read fewer int4 codes from a wide tile without bank conflicts
+    run = math.gcd(w.block, tile.depth)  # This many codes in a step share a scale.
+    load = max(run, 64)  # Mosaic cannot read fewer int4 codes from a wide tile without bank conflicts.
     shape = _OUTPUTS, tile.rows
 
     def kernel(x: Any, codes: Any, zero_point: Any, scale: Any, out: Any) -> None:
@@ -84,7 +85,7 @@ def product(x: Array, w: Matrix, interpret: bool = False) -> Array:
 
                 sums = pl.run_scoped(multiply, plgpu.ACC(shape, jnp.float32))
                 total += sums * lax.broadcast_in_dim(factor, shape, (0,))
-            plgpu.commit_smem()  # every thread has read the codes before the next copy overwrites them
+            plgpu.commit_smem()  # Every thread must have read the codes before the next copy overwrites them.
             return total
 
         specs = [

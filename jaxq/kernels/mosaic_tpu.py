@@ -15,18 +15,18 @@ from jaxq.core.packing import field
 from jaxq.kernels.matrix import Matrix
 
 _LANES = 128
-_LONGEST_TILE = 2048  # along the depth. With 512 outputs, its 32-bit codes take 4 MB of VMEM
+_LONGEST_TILE = 2048  # With this depth and 512 outputs, a tile's 32-bit codes take 4 MB of VMEM.
 
 
 def _tile(length: int, unit: int, most: int) -> int | None:
-    """A tile is a multiple of the hardware's, or the whole axis."""
+    """Choose a tile length of at most `most`, which is the whole axis or a multiple of `unit` that divides it."""
     return (
         length if length <= most else next((n for n in range(most // unit * unit, 0, -unit) if length % n == 0), None)
     )
 
 
 def _tiles(w: Matrix) -> tuple[int | None, int | None]:
-    """Along the outputs and along the depth."""
+    """Return the tile lengths along the outputs and along the depth."""
     outputs = _tile(w.rows, _LANES, 512) or _tile(w.rows, _LANES, 1024)
     return outputs, _tile(w.depth, math.lcm(w.block, _LANES * w.per_byte(w.depth_axis)), _LONGEST_TILE)
 
@@ -37,7 +37,7 @@ def supports(x: Array, w: Matrix) -> bool:
 
 
 def product(x: Array, w: Matrix, interpret: bool = False) -> Array:
-    """`[m, depth]` times a stack of one matrix: float32 `[m, rows]`."""
+    """Multiply `x` of shape `[m, depth]` by a stack of one matrix, giving float32 `[m, rows]`."""
     from jax.experimental import pallas as pl
     from jax.experimental.pallas import tpu as pltpu
 
@@ -50,7 +50,7 @@ def product(x: Array, w: Matrix, interpret: bool = False) -> Array:
         def _() -> None:
             out[...] = jnp.zeros_like(out)
 
-        # With the depth along sublanes, a block is whole registers and its scales are one row.
+        # With the depth along the sublanes, a block fills whole registers and its scales form one row.
         stored = codes[...].astype(jnp.int32)
         stored, total = stored.T if w.depth_axis == -1 else stored, out[...]
         for block in range(blocks):
@@ -65,7 +65,7 @@ def product(x: Array, w: Matrix, interpret: bool = False) -> Array:
     def per_step(leaf: Array) -> Array:
         return jnp.broadcast_to(w.as_columns(leaf)[0], (steps * blocks, w.rows)).reshape(steps, blocks, w.rows)
 
-    # Within a block, each field of a byte gets its activations side by side.
+    # Within each block, group the activations by the field of a byte that they multiply.
     fields = jnp.pad(x, ((0, m - len(x)), (0, 0))).reshape(m, -1, lines, per_byte).transpose(1, 0, 3, 2)
     if w.depth_axis == -1:
         codes_spec = pl.BlockSpec((outputs, depth // per_byte), lambda j, k: (j, k))

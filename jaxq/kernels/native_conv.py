@@ -19,13 +19,16 @@ from jaxq.kernels.sliding import Window, padded, taps
 
 
 def by_platform(kernel: Shape, window: Window, x_type: QType, kernel_type: QType) -> dict[str, Callable[..., Array]]:
-    """The sums for each platform on which XLA's convolution is exact, and faster than a dot over patches."""
+    """Map each platform to its sums function, where XLA's convolution is exact and faster than a dot over patches."""
     cpu = {"cpu": cpu_sums} if suits_cpu(kernel, window) else {}
     return cpu | ({"cuda": cudnn_sums} if suits_cudnn(kernel, window, x_type, kernel_type) else {})
 
 
 def _is_plain(kernel: Shape, window: Window) -> bool:
-    """With one tap a convolution is a dot. With few channels, patches make better use of the vector units."""
+    """Whether this is an ordinary 2-D convolution, with more than one tap and many channels.
+
+    With one tap a convolution is a dot. With few channels, patches make better use of the vector units.
+    """
     *size, channels, _ = kernel
     whole_vectors = channels >= 32 and channels % 4 == 0
     edges = sum(window.padding, ())
@@ -34,13 +37,13 @@ def _is_plain(kernel: Shape, window: Window) -> bool:
 
 
 def suits_cpu(kernel: Shape, window: Window) -> bool:
-    """Before JAX 0.12 it is a slow loop."""
+    """Whether to use XLA's int8 convolution on a CPU. Before JAX 0.12 it is a slow loop."""
     return jax.__version_info__ >= (0, 12) and _is_plain(kernel, window) and math.prod(kernel[:-1]) <= MAX_DEPTH
 
 
 def suits_cudnn(kernel: Shape, window: Window, x_type: QType, kernel_type: QType) -> bool:
-    """cuDNN hands its int32 sums over as float32, which holds integers up to 2**24."""
-    # Codes as signed bytes: uint8 moves down by 128, and narrower unsigned types stay.
+    """Whether to use cuDNN. It returns its int32 sums as float32, which is exact only up to 2**24."""
+    # The codes are passed as signed bytes, so uint8 moves down by 128 and narrower unsigned types are unchanged.
     largest = math.prod(128 if t.bits == 8 else max(t.qmax, -t.qmin) for t in (x_type, kernel_type))
     exact = largest * math.prod(kernel[:-1]) <= 2**24
     return exact and _is_plain(kernel, window) and window.dilation == (1, 1) and kernel[-1] % 4 == 0
@@ -52,10 +55,11 @@ def _sums(x: Array, kernel: ArrayLike, window: Window, padding: Any) -> Array:
 
 
 def cpu_sums(x: Array, x_zero_point: Array, kernel: Array, kernel_zero_point: Array, window: Window) -> Array:
-    """For int8 codes `[n, h, w, channels]` and `[*window, channels, features]`, rounded once to float32.
+    """Convolve int8 codes `[n, h, w, channels]` with `[*window, channels, features]`, rounding once to float32.
 
-    `x_zero_point` may vary by image, and `kernel_zero_point` by feature. The sums that they multiply are products with
-    ones, which are library calls: a reduction is slower, and takes three loops that each must be compiled.
+    `x_zero_point` may vary by image, and `kernel_zero_point` by feature. The sums that they multiply are computed as
+    products with ones, which are library calls. A reduction is slower, and takes three loops that must each be
+    compiled.
     """
     x, depth = lax.optimization_barrier(padded(x, x_zero_point, window)), math.prod(kernel.shape[:-1])
     sums = _sums(x, kernel, window, "VALID")
@@ -69,7 +73,7 @@ def cpu_sums(x: Array, x_zero_point: Array, kernel: Array, kernel_zero_point: Ar
 
 
 def cudnn_sums(x: Array, x_zero_point: Array, kernel: Array, kernel_zero_point: Array, window: Window) -> Array:
-    """The same with no padded copy of `x`, and through the float32 that cuDNN hands over."""
+    """Compute the same sums as `cpu_sums` from cuDNN's float32 result, without making a padded copy of `x`."""
     # Without the barrier XLA would join the two casts, or fuse later steps and round them its own way.
     sums = lax.optimization_barrier(_sums(x, kernel, window, window.padding).astype(jnp.float32)).astype(jnp.int32)
     # The padding was code 0, not real zero, so the zero points count only for the taps inside the image.

@@ -12,23 +12,32 @@ from jaxq.kernels import mosaic_gpu, mosaic_tpu
 from jaxq.kernels.matrix import Matrix
 from jaxq.kernels.weight_only_accelerator import HALF_PRECISION
 
-_MOST_ROWS = 256  # past this a product is bound by arithmetic, and a copy of the weights matters little
+_MOST_ROWS = 256  # With more rows, arithmetic dominates a product and a copy of the weights matters little.
 _KERNELS = {"cuda": mosaic_gpu, "tpu": mosaic_tpu}
 
-# False, True, or the platform whose kernel the CPU interprets. It is part of jit's cache key.
+# The setting is False, True, or the platform whose kernel the CPU interprets. It is part of jit's cache key.
 _setting = jax.make_user_context(False)
 
 
 def use_pallas(enabled: bool = True, *, interpret: Literal["cuda", "tpu"] | None = None) -> AbstractContextManager[Any]:
-    """A context in which Pallas kernels multiply blocked int4 and int8 weights by up to 256 half-precision rows.
+    """Switch the Pallas kernels for weight-only products on or off, inside a `with` block.
 
-    There is one for Hopper GPUs and one for TPUs. Every other product, and every other device, goes through XLA as
-    usual. `interpret` names a kernel for the CPU to run in Pallas's interpreter, which is slow and only for checking.
+    The kernels multiply blocked int4 and int8 weights by up to 256 half-precision rows. There is one for Hopper GPUs
+    and one for TPUs. Every other product, and every other device, goes through XLA as usual.
 
-    >>> w = jaxq.pack(jaxq.quantize(jnp.ones((64, 128)), 0.5, dtype=jaxq.qint4, axis=0, block_size={1: 32}))
-    >>> with jaxq.use_pallas():
-    ...     float(jaxq.einsum("k,nk->n", jnp.ones(128, jnp.bfloat16), w)[0])
-    128.0
+    Args:
+        enabled: Whether to use the kernels.
+        interpret: `"cuda"` or `"tpu"` makes the CPU run that platform's kernel in Pallas's interpreter. This is slow,
+            and only meant for checking.
+
+    Returns:
+        A context manager.
+
+    Examples:
+        >>> w = jaxq.pack(jaxq.quantize(jnp.ones((64, 128)), 0.5, dtype=jaxq.qint4, axis=0, block_size={1: 32}))
+        >>> with jaxq.use_pallas():
+        ...     float(jaxq.einsum("k,nk->n", jnp.ones(128, jnp.bfloat16), w)[0])
+        128.0
     """
     if not isinstance(enabled, bool):
         raise TypeError(f"enabled must be True or False, got {enabled!r}. Write `with jaxq.use_pallas():`.")
@@ -38,7 +47,7 @@ def use_pallas(enabled: bool = True, *, interpret: Literal["cuda", "tpu"] | None
 
 
 def kernels_for(x: Array, w: Matrix) -> dict[str, Callable[[Array, Matrix], Array]]:
-    """By platform, the kernels that are switched on and take this product."""
+    """Map each platform to its Pallas kernel, if the kernels are switched on and it supports this product."""
     meshes = jax.sharding.get_abstract_mesh(), *(jax.typeof(leaf).sharding.mesh for leaf in (x, w.codes))
     on_one_device = all(mesh.size <= 1 and not mesh.manual_axes for mesh in meshes)
     fixed = not is_symbolic(*x.shape, w.rows)

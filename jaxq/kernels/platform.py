@@ -17,7 +17,7 @@ from jaxq.kernels.devices import may_be_split
 from jaxq.kernels.matrix import Matrix
 
 T = TypeVar("T")
-_CACHE = 2**22  # bytes
+_CACHE_BYTES = 2**22
 
 
 def cpu_integer_product(x: Matrix, w: Matrix) -> Array:
@@ -42,21 +42,24 @@ def accelerator_integer_product(x: Matrix, w: Matrix) -> Array:
 
 
 def choose(*args: Any, cpu: Callable[..., T], accelerator: Callable[..., T], **by_platform: Callable[..., T]) -> T:
-    """`accelerator` serves every platform that is not named, as `cuda` and `tpu` may be."""
+    """Call the implementation for the current platform.
+
+    `accelerator` serves every platform that has none of its own. `by_platform` may name `cuda` and `tpu`.
+    """
     named = {name: fn for name, fn in {"cpu": cpu, **by_platform}.items() if fn is not accelerator}
     return lax.platform_dependent(*args, default=accelerator, **named) if named else accelerator(*args)
 
 
 def in_cached_batches(fn: Callable[[Array], Array], x: Array, scratch_bytes: int) -> Array:
-    """`fn(x)`, where `fn` treats each of `x[i]` alone and needs `scratch_bytes` for it.
+    """Compute `fn(x)`, where `fn` treats each `x[i]` independently and needs `scratch_bytes` for it.
 
-    A CPU takes a few at a time: large scratch buffers are mapped anew, page by page, on every call.
+    A CPU processes a few at a time, because large scratch buffers are mapped anew, page by page, on every call.
     """
     if is_symbolic(*x.shape):
         return fn(x)
-    fitting = [n for n in range(1, min(len(x), _CACHE // scratch_bytes) + 1) if len(x) % n == 0]
+    fitting = [n for n in range(1, min(len(x), _CACHE_BYTES // scratch_bytes) + 1) if len(x) % n == 0]
     size = max(fitting, default=1)
-    if size == len(x) or size * scratch_bytes < _CACHE // 16 or may_be_split(x):
+    if size == len(x) or size * scratch_bytes < _CACHE_BYTES // 16 or may_be_split(x):
         return fn(x)
 
     def looped(x: Array) -> Array:
@@ -68,7 +71,7 @@ def in_cached_batches(fn: Callable[[Array], Array], x: Array, scratch_bytes: int
 
 @custom_vmap
 def product(x: Matrix | Array, w: Matrix) -> Array:
-    """`x`, shaped `[stack, m, depth]`, times `w`: float32 `[stack, m, rows]`. It has no gradient."""
+    """Multiply `x` of shape `[stack, m, depth]` by `w`, giving float32 `[stack, m, rows]`. It has no gradient."""
     if isinstance(x, Matrix) and not (x.dtype.is_integer and w.dtype.is_integer):
         return choose(
             x, w, cpu=_cpu_float_product, cuda=small_float.cuda_product, accelerator=small_float.accelerator_product
@@ -86,7 +89,10 @@ def product(x: Matrix | Array, w: Matrix) -> Array:
 
 @product.def_vmap
 def _product_of_batch(size: int, mapped: Any, x: Any, w: Matrix) -> tuple[Array, bool]:
-    """Implementations depend on the batch size, so choose again: a mapped matrix-vector product is a matrix product."""
+    """Fold the mapped axis into the product, so that the implementation is chosen for the real batch size.
+
+    For example, a mapped matrix-vector product is a matrix product.
+    """
     stack, m = jax.tree.leaves(x)[0].shape[-3:-1]
     axis = 0 if any(jax.tree.leaves(mapped[1])) else 1
 

@@ -11,14 +11,14 @@ from jaxq.kernels import platform
 
 
 def scaled_sums(total: Array, scale: Array) -> Array:
-    """Sums of codes as real values, which no allowed scale can overflow."""
+    """Convert sums of codes to real values. No allowed scale can make them overflow."""
     return fusable_rounding_barrier(total * (lax.optimization_barrier(scale) if 1 in scale.shape[-2:] else scale))
 
 
 def output_codes(codes: Array, value: Array, grid: Grid) -> Array:
-    """`codes`, which are those of `value` on `grid`, computed inside the dot where that can be done.
+    """Return `codes`, the codes of `value` on `grid`, but recompute them inside the dot where XLA can fuse that.
 
-    Before JAX 0.12 XLA fuses no such chain into the dot, and on a CPU makes its division a multiplication.
+    Before JAX 0.12, XLA does not fuse such a chain into the dot, and on a CPU turns its division into a multiplication.
     """
     if grid.dtype not in (qint8, quint8) or jax.__version_info__ < (0, 12):
         return codes
@@ -28,13 +28,14 @@ def output_codes(codes: Array, value: Array, grid: Grid) -> Array:
 
 
 def encode_in_dot(x: Array, grid: Grid) -> Array:
-    """The codes of `x`, for a type that fills its storage.
+    """Compute the codes of `x`, for a type that uses the whole range of its storage.
 
-    XLA fuses a chain in which each op reads the one before once, with eight operands in all, constants included.
-    So the grid is one array, and the casts do the clamping: they saturate, and make NaN zero.
+    XLA fuses a chain only if each op reads the previous one once, and there are at most eight operands including
+    constants. So the grid is passed as one array, and the casts do the clamping: they saturate, and turn NaN into zero.
     """
     stacked = jnp.stack(jnp.broadcast_arrays(grid.step, grid.zero_point.astype(jnp.float32)))
     scale, zero_point = lax.optimization_barrier(stacked)
-    scaled = lax.reduce_precision(x, 8, 23) / scale  # or a division that made `x` would join this one
+    # reduce_precision keeps XLA from merging this division with one that produced `x`.
+    scaled = lax.reduce_precision(x, 8, 23) / scale
     codes = (jnp.round(scaled).astype(jnp.int32).astype(jnp.float32) + zero_point).astype(grid.element.storage)
-    return lax.optimization_barrier(codes)  # the next op would bring more operands
+    return lax.optimization_barrier(codes)  # Fusing the next op too would add more operands.

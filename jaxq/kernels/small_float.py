@@ -20,7 +20,7 @@ def accelerator_product(x: Matrix, w: Matrix) -> Array:
 
 
 def cuda_product(x: Matrix, w: Matrix) -> Array:
-    """A dot would need 4-bit weights written out first."""
+    """Use a reduction for 4-bit weights where it suits, because a dot would first write them out to memory."""
     size = weight_only_accelerator.run_length(x.rows, w, weight_only_accelerator.reduced_rows(w))
     return (
         weight_only_accelerator.reduction(x.values(), w, size)
@@ -30,7 +30,7 @@ def cuda_product(x: Matrix, w: Matrix) -> Array:
 
 
 def _sums(x: Matrix, w: Matrix) -> Array:
-    """Every term is exact. Two float8 operands go to the matrix unit as they are, and others as bfloat16."""
+    """Compute a dot whose terms are all exact. Two float8 operands are used as they are, and others as bfloat16."""
     native = all(m.dtype.bits == 8 and not m.dtype.is_integer for m in (x, w))
 
     def operand(m: Matrix) -> Array:

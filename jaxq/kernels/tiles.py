@@ -1,4 +1,4 @@
-"""Rows that are sorted by expert, cut into tiles of one size that each start in one expert's rows."""
+"""Cuts rows that are sorted by expert into tiles of one size, each of which starts within one expert's rows."""
 
 from collections.abc import Callable
 
@@ -13,14 +13,14 @@ _SYMBOLIC_TILE = 16
 
 
 def tile_size(rows: int, experts: int) -> int:
-    """About an expert's share of the rows, so that the tiles hold a few times the rows at most."""
+    """Choose about one expert's share of the rows, so that all tiles together hold at most a few times the rows."""
     if is_symbolic(rows, experts):
         return _SYMBOLIC_TILE
     return min(_LARGEST_TILE, rows, 1 << (block_count(rows, experts) - 1).bit_length())
 
 
 def clipped_sizes(group_sizes: Array, rows: int) -> Array:
-    """Traced sizes cannot be checked: a negative one counts as zero, and groups end with the rows."""
+    """Make traced sizes valid, as they cannot be checked. Negative ones become zero, and groups stop at `rows`."""
     sizes = jnp.maximum(group_sizes.astype(jnp.int32), 0)
     return jnp.diff(
         lax.associative_scan(lambda a, b: a + jnp.minimum(b, rows - a), jnp.minimum(sizes, rows)), prepend=0
@@ -42,5 +42,5 @@ def over_tiles(
         first = row_ends[expert] - group_sizes[expert] + (tile - tile_ends[expert] + counts[expert]) * size
         return step(carry, expert, first, row_ends[expert])
 
-    # With a fixed count, as in decoding, an accelerator need not ask the host whether to go on.
+    # With a fixed trip count, as in decoding, an accelerator need not ask the host whether to continue.
     return lax.fori_loop(jnp.int32(0), jnp.int32(rows) if size == 1 else tile_ends[-1], body, start)

@@ -1,7 +1,8 @@
 """Float activations `[stack, m, depth]` times quantized weights on a GPU or TPU, in plain XLA.
 
-XLA's GPU compiler fuses a plain cast into a dot's operand, and little else: other work on the weights makes it
-write out a float copy. So zero points and scales are applied after the dot. Into a reduction it fuses everything.
+XLA's GPU compiler fuses a plain cast into a dot's operand, but little else. Any other work on the weights makes it
+write out a float copy, so zero points and scales are applied after the dot. A reduction is different: XLA fuses
+everything into it.
 """
 
 import dataclasses
@@ -20,16 +21,17 @@ from jaxq.kernels.matrix import Matrix, stacked_dot, total
 
 HALF_PRECISION = jnp.bfloat16, jnp.float16
 SHORTEST_DOT = 16
-_REDUCED_ROWS = 4  # each row costs one more multiply-add per weight, outside the tensor cores
-_LONGEST_RUN = 64  # bytes that share a partial sum
-_FEWEST_SUMS = 2**15  # with fewer, most of the card would be idle
+_REDUCED_ROWS = 4  # In a reduction, each row costs one more multiply-add per weight, outside the tensor cores.
+_LONGEST_RUN = 64  # At most this many bytes share a partial sum.
+_FEWEST_SUMS = 2**15  # With fewer partial sums, most of the GPU would be idle.
 
 
 def cuda_product(x: Array, w: Matrix) -> Array:
     if is_symbolic(w.depth, w.rows):
         return dot_product(x, w)
     needs_more_than_a_cast = w.scale is not None or w.packed_axis is not None
-    # One row of `[out, in]` gains nothing from a dot, for which XLA before 0.12 copies a layer out of its stack.
+    # One row times `[out, in]` weights gains nothing from a dot. For a dot, XLA before 0.12 also copies the layer out
+    # of its stack.
     most_rows = _REDUCED_ROWS if needs_more_than_a_cast else int(w.depth_axis == -1)
     if size := run_length(x.shape[1], w, reduced_rows(w) if _has_no_cast(w) else most_rows):
         return reduction(widen(x), w, size)
@@ -37,17 +39,20 @@ def cuda_product(x: Array, w: Matrix) -> Array:
 
 
 def _has_no_cast(w: Matrix) -> bool:
-    """XLA fuses none from float4 into a dot, and NF4 is a table."""
+    """Whether the codes have no cast that fuses into a dot. XLA does not fuse float4's cast, and NF4 is a table."""
     return w.dtype.bits == 4 and not w.dtype.is_integer
 
 
 def reduced_rows(w: Matrix) -> int:
-    """The most rows that `reduction` takes if a dot would need the weights written out. `[in, out]` writes its sums."""
+    """Return the most rows that `reduction` should take when a dot would need the weights written out.
+
+    The limit is lower for `[in, out]` weights, whose reduction writes its partial sums to memory.
+    """
     return SHORTEST_DOT if w.depth_axis == -1 else _REDUCED_ROWS
 
 
 def run_length(rows: int, w: Matrix, most_rows: int) -> int:
-    """How many weights share a partial sum in `reduction`, or 0 if that does not suit this product."""
+    """Return how many weights share a partial sum in `reduction`, or 0 if it does not suit this product."""
     if is_symbolic(rows, w.depth, w.rows) or rows > most_rows:
         return 0
     size = math.gcd(w.depth if w.scale is None else w.block, _LONGEST_RUN * w.per_byte(w.depth_axis))
@@ -55,13 +60,14 @@ def run_length(rows: int, w: Matrix, most_rows: int) -> int:
 
 
 def dot_product(x: Array, w: Matrix, on_cuda: bool = False) -> Array:
-    if w.dtype.bits > 8:  # only float32 holds such codes
+    if w.dtype.bits > 8:  # Only float32 holds such codes exactly.
         return float32_product(x, w)
     x = x if x.dtype in HALF_PRECISION else widen(x)
     if _has_no_cast(w):
         return float32_product(x, w) if w.scale is None else _dequantized(x, w)
     if w.scale is not None and not at_most(x.shape[1], max(SHORTEST_DOT, w.block // 2)):
-        return _dequantized(x, w)  # a sum per block would take more bytes than this copy of the weights
+        # With this many rows, a sum per block would take more bytes than a copy of the weights.
+        return _dequantized(x, w)
     if w.scale is not None and w.block < SHORTEST_DOT:
         return float32_product(x, w)
     return _dot_per_block(x, w, on_cuda)
@@ -72,7 +78,7 @@ def float32_product(x: Array, w: Matrix) -> Array:
 
 
 def _dequantized(x: Array, w: Matrix) -> Array:
-    """The weights are rounded to the type of `x`, as in the float model."""
+    """Multiply by a dequantized copy of the weights, rounded to the type of `x` as in the float model."""
     assert w.scale is not None
     if x.dtype != jnp.float16:
         return stacked_dot(x, w.values().astype(x.dtype), w.depth_axis, full_precision=False)
@@ -84,7 +90,10 @@ def _dequantized(x: Array, w: Matrix) -> Array:
 
 
 def _dot_per_block(x: Array, w: Matrix, on_cuda: bool) -> Array:
-    """The dots read the codes themselves, which every float type holds exactly. No blocks count as one."""
+    """Take one dot per block on the codes themselves, which every float type holds exactly.
+
+    A matrix without blocks is treated as one block.
+    """
     size = w.depth if w.scale is None or at_most(w.depth, w.block) else w.block
     element, zero_point = element_of(w.dtype), None
     if isinstance(element, FloatElement):
@@ -95,7 +104,8 @@ def _dot_per_block(x: Array, w: Matrix, on_cuda: bool) -> Array:
     else:
         signed = w.signed_bytes()
         codes, zero_point = split_axis(signed.codes, w.depth_axis, size), signed.zero_point
-    if on_cuda and w.packed_axis is not None:  # or XLA would join the cast to the unpacking, and write out floats
+    # Without the barrier, XLA would fuse the cast with the unpacking and write out floats.
+    if on_cuda and w.packed_axis is not None:
         codes = lax.optimization_barrier(codes)
 
     def per_sum(leaf: Array) -> Array:
@@ -103,20 +113,23 @@ def _dot_per_block(x: Array, w: Matrix, on_cuda: bool) -> Array:
 
     x, codes = split_axis(x, -1, size).swapaxes(1, 2), jnp.moveaxis(codes, w.depth_axis - 1, 1)
     sums = stacked_dot(x, codes.astype(x.dtype), w.depth_axis, full_precision=False)
-    if zero_point is not None:  # the select keeps an infinite input from becoming NaN
+    if zero_point is not None:  # The select keeps an infinite input from becoming NaN.
         offset = widen(x).sum(-1, keepdims=True) * per_sum(zero_point).astype(jnp.float32)
         sums -= jnp.where(per_sum(zero_point) == 0, 0, offset)
     return (sums if w.scale is None else sums * per_sum(w.scale)).sum(1)
 
 
 def reduction(x: Array, w: Matrix, size: int) -> Array:
-    """One kernel that dequantizes in registers and keeps a sum for each row of `x`. `size` divides the block size."""
+    """Multiply in one kernel that dequantizes in registers and keeps a sum for each row of `x`.
+
+    `size` must divide the block size.
+    """
     (stack, m, _), axis, element = x.shape, w.depth_axis, element_of(w.dtype)
     along, across = w.per_byte(axis), w.per_byte(w.row_axis)
     while axis == -2 and size > SHORTEST_DOT and m * w.rows * w.depth < size * _FEWEST_SUMS:
         size //= 2
     runs, lanes = block_count(w.depth, size), size // along
-    # Each field of a byte gets its activations side by side.
+    # Group the activations by the field of a byte that they multiply.
     x = jnp.moveaxis(split_axis(x, -1, size).reshape(stack, m, runs, lanes, along), (-1, 1), (0, 1))
     x = jnp.expand_dims(lax.optimization_barrier(x), 3 if axis == -1 else 5)
     stored = split_axis(w.codes, axis, lanes)
@@ -126,23 +139,23 @@ def reduction(x: Array, w: Matrix, size: int) -> Array:
 
     def weights(index: int) -> Array:
         grid, codes = w.field(index) if across > 1 else w, stored
-        if w.packed_axis is not None:  # in 8-bit lanes, which a GPU's compiler takes for cheap enough to fuse
+        if w.packed_axis is not None:  # Unpack in 8-bit lanes, which a GPU's compiler considers cheap enough to fuse.
             codes = field(lax.bitcast_convert_type(stored, jnp.int8) if w.dtype.signed else stored, w.dtype, index)
         if isinstance(element, IntegerElement) or not _has_no_cast(w):
             whole = element.decode(codes, per_run(grid.zero_point))
-        else:  # XLA would sooner write out the weights than repeat a long decoding for each row
+        else:  # Use a lookup, because XLA would rather write out the weights than repeat a long decoding for each row.
             whole = jnp.asarray(element.values).at[codes].get(mode="promise_in_bounds", wrap_negative_indices=False)
         return whole if grid.scale is None else whole * per_run(grid.scale)
 
-    # The fields of a byte are terms of one output, or else outputs of their own.
+    # Packed along the depth, a byte's fields are terms of one output. Packed along the rows, each is its own output.
     outputs = [[weights(i + j) for i in range(along)] for j in range(across)]
     terms = [[x[i, row] * part for i, part in enumerate(parts)] for row in range(m) for parts in outputs]
     # XLA merges these reductions into one kernel. Written as one, they are less often fused with the unpacking.
     if axis == -1:
         sums = [total(parts) for parts in lax.optimization_barrier([[t.sum((2, 3)) for t in ts] for ts in terms])]
     else:
-        # XLA would split a long column itself, and write out the terms. Flat, the partial sums suggest no layout,
-        # for which XLA would transpose a whole scanned stack of weights.
+        # XLA would otherwise split a long column itself, and write out the terms. The partial sums are flattened so
+        # that they suggest no layout, because XLA would transpose a whole scanned stack of weights to match one.
         partial_sums = lax.optimization_barrier([total(ts).sum(2).ravel() for ts in terms])
         sums = [part.reshape(stack, runs, -1).sum(1) for part in partial_sums]
     return jnp.stack(sums).reshape(m, across, stack, -1).transpose(2, 0, 3, 1).reshape(stack, m, w.rows)

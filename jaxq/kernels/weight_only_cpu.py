@@ -16,10 +16,10 @@ from jaxq.core.sizes import at_most, is_symbolic
 from jaxq.kernels.devices import may_be_split
 from jaxq.kernels.matrix import Matrix, stacked_dot, total
 
-_SMALL = 2**16  # weights so few that converting them is free
-_TILE = 2**20  # weights whose floats stay in the cache
+_FEW_WEIGHTS = 2**16  # Converting this few weights costs next to nothing.
+_TILE = 2**20  # This many weights stay in the cache as floats.
 _UNROLLED_BATCH = 2
-_UNROLLED_FIELDS = 32  # each is a vector of activations for the loop to hold
+_UNROLLED_FIELDS = 32  # Each field needs a vector of activations that the loop must hold.
 _TILED_BATCH = 256
 
 
@@ -28,20 +28,21 @@ def cpu_product(x: Array, w: Matrix) -> Array:
     x = widen(x)
     scale_per_weight = w.scale is not None and math.prod(w.scale.shape[1:]) == w.rows * w.depth
     many_rows = at_most(_TILED_BATCH + 1, x.shape[1])
-    if is_symbolic(w.rows, w.depth) or w.rows * w.depth <= _SMALL or many_rows or scale_per_weight:
+    if is_symbolic(w.rows, w.depth) or w.rows * w.depth <= _FEW_WEIGHTS or many_rows or scale_per_weight:
         return _converted(x, w)
     unit = 32 if w.scale is None else w.block
     if is_symbolic(*x.shape) or x.shape[1] > _UNROLLED_BATCH or unit % 8 or w.depth < unit:
         return _tiled(x, w)
     unrolled = functools.partial(_unrolled, unit=unit)
     product = jax.jit(functools.partial(_by_field, unrolled) if w.packed_axis == w.row_axis else unrolled)
-    # Fused into the loop, the slice that `scan` takes of stacked layers would keep it from being vectorized. Nothing
-    # is fused into a branch, whereas XLA before 0.12 drops a barrier first. The other branch never runs.
+    # If the slice that `scan` takes of stacked layers were fused into the loop, the loop would not be vectorized. XLA
+    # before 0.12 drops a barrier before it fuses, but it never fuses into a branch, so a cond is used. The other branch
+    # never runs.
     return lax.cond(lax.optimization_barrier(True), product, lambda x, w: jnp.zeros_like(product(x, w)), x, w)
 
 
 def _by_field(product: Callable[[Array, Matrix], Array], x: Array, w: Matrix) -> Array:
-    """`product` on each field of packed bytes. The activations or results are interleaved, not the weights."""
+    """Apply `product` to each field of the packed bytes. This interleaves activations or results, never weights."""
     if w.packed_axis is None:
         return product(x, w)
     count = w.per_byte(w.packed_axis)
@@ -58,7 +59,7 @@ def _converted(x: Array, w: Matrix) -> Array:
 
 
 def _tiled(x: Array, w: Matrix) -> Array:
-    size = max(4, min(_TILE // w.depth, w.rows // 4) // 4 * 4)  # whole bytes
+    size = max(4, min(_TILE // w.depth, w.rows // 4) // 4 * 4)  # A multiple of 4 fills whole bytes.
     if size >= w.rows or may_be_split(w.codes):
         return _converted(x, w)
 
@@ -72,13 +73,13 @@ def _tiled(x: Array, w: Matrix) -> Array:
     def step(i: Array, result: Array) -> Array:
         return lax.dynamic_update_slice_in_dim(result, tile(i * size), i * size, 2)
 
-    # Like a product, so that under shard_map the carry varies as the products do.
+    # The carry is modelled on a product, so that under shard_map it varies over the same devices.
     start = jnp.zeros_like(tile(jnp.int32(0)), shape=(*x.shape[:2], w.rows))
     return lax.fori_loop(0, block_count(w.rows, size), step, start)
 
 
 def _unrolled(x: Array, w: Matrix, unit: int) -> Array:
-    """A loop unrolled over whole units of the depth. The few weights left over are converted."""
+    """Multiply in a loop unrolled over whole units of the depth. The few weights left over are converted to floats."""
     units, per_byte = w.depth // unit, w.per_byte(w.depth_axis)
     if w.depth_axis == -1:
         most = min(units, _UNROLLED_FIELDS // per_byte)
@@ -90,7 +91,7 @@ def _unrolled(x: Array, w: Matrix, unit: int) -> Array:
     def one_matrix(x: Array, w: Matrix) -> Array:
         return jnp.stack([row_product(row, w) for row in x])
 
-    # The loops see no axis of one, for which XLA picks layouts that cost a copy.
+    # Drop a stack axis of length 1, because XLA picks layouts for it that cost a copy.
     head, weights = x[..., :end], w.depth_slice(0, end)
     if len(x) == 1:
         result = one_matrix(head[0], weights.map(lambda leaf: leaf[0]))[None]
@@ -100,9 +101,9 @@ def _unrolled(x: Array, w: Matrix, unit: int) -> Array:
 
 
 def _decoded_field(stored: Array, zero_point: Array, w: Matrix, index: int) -> Array:
-    """The `index`-th code of every byte less its zero point, as float32."""
+    """Return the `index`-th code of every byte minus its zero point, as float32."""
     element = element_of(w.dtype)
-    if isinstance(element, FloatElement):  # which drops the bits above a field
+    if isinstance(element, FloatElement):  # No mask is needed, because decoding drops the bits above the field.
         return element.decode_through_float16(stored >> (element.packed_bits * index))
     if w.packed_axis is None:
         return element.decode(stored, zero_point)
@@ -114,7 +115,7 @@ def _decoded_field(stored: Array, zero_point: Array, w: Matrix, index: int) -> A
 
 
 def _across_rows(x: Array, w: Matrix, unroll: int) -> Array:
-    """For `[depth, rows]`: one fused loop adds `unroll` neighbouring lines, and a dot adds those sums.
+    """Multiply by `[depth, rows]` weights. A fused loop adds `unroll` neighbouring lines, and a dot adds the sums.
 
     More than eight lines of bytes at once evict each other from the cache when `rows` is a power of two.
     """
@@ -129,15 +130,15 @@ def _across_rows(x: Array, w: Matrix, unroll: int) -> Array:
         [x[:, j] * _decoded_field(stored[:, j // per_byte], zero_point, w, j % per_byte) for j in range(unroll)]
     )
     sums = sums if w.scale is None else sums * per_sum(w.scale)
-    # Two rows of ones: with one, newer XLA takes a slow kernel.
+    # Use two rows of ones, because newer XLA picks a slow kernel for a single row.
     return stacked_dot(jnp.ones((2, count), jnp.float32), sums, -2)[0]
 
 
 def _along_rows(x: Array, w: Matrix, unroll: int, unit: int) -> Array:
-    """For `[rows, depth]`: one fused loop adds `unroll` stretches of each row, and a dot adds up what is left."""
+    """Multiply by `[rows, depth]` weights. A fused loop adds `unroll` stretches of a row, and a dot adds the rest."""
     per_byte = w.per_byte(-1)
     lanes = unit // per_byte
-    # Each field of a byte gets its activations side by side.
+    # Group the activations by the field of a byte that they multiply.
     x = lax.optimization_barrier(x.reshape(-1, per_byte).T).reshape(per_byte, unroll, 1, -1, lanes)
     stored = w.codes.reshape(w.rows, unroll, -1, lanes)
 

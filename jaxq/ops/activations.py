@@ -1,4 +1,4 @@
-"""Elementwise ops of one tensor. Without an output grid they keep the tensor's."""
+"""Elementwise ops of one tensor. Without an output grid, the result keeps the grid of the input."""
 
 from typing import Any
 
@@ -14,31 +14,52 @@ from jaxq.core.qparams import QParams
 from jaxq.core.qtensor import QTensor, assemble, codes_of, grid_of
 from jaxq.core.real import kept_grid, real
 from jaxq.core.ste import from_real, ste_surrogate, to_scaled
-from jaxq.ops.hints import explained
 
 
-@explained
 def relu(q: QTensor) -> QTensor:
-    """`max(int_repr, zero_point)`, on the integers.
+    """Replace the negative values with zero.
 
-    >>> jaxq.relu(jaxq.quantize(jnp.array([-1.0, 1.0]), 0.5, 3)).int_repr.tolist()
-    [3, 5]
+    This computes `max(int_repr, zero_point)` directly on the integers.
+
+    Args:
+        q: The input.
+
+    Returns:
+        A QTensor on the grid of `q`.
+
+    Examples:
+        >>> jaxq.relu(jaxq.quantize(jnp.array([-1.0, 1.0]), 0.5, 3)).int_repr.tolist()
+        [3, 5]
     """
     return _relu(as_qtensor(q))
 
 
-@explained
 def relu6(q: QTensor) -> QTensor:
-    """`hardtanh(q, 0, 6)`."""
+    """Clip the values to the range from 0 to 6, as `hardtanh(q, 0, 6)` does.
+
+    Args:
+        q: The input.
+
+    Returns:
+        A QTensor on the grid of `q`.
+    """
     return _hardtanh(as_qtensor(q), 0.0, 6.0)
 
 
-@explained
 def hardtanh(q: QTensor, min_val: ArrayLike = -1.0, max_val: ArrayLike = 1.0) -> QTensor:
     """Clip the codes to those of `min_val` and `max_val`.
 
-    >>> jaxq.hardtanh(jaxq.quantize(jnp.array([-3.0, 0.5, 3.0]), 0.5)).int_repr.tolist()
-    [-2, 1, 2]
+    Args:
+        q: The input.
+        min_val: The lower bound, a real scalar.
+        max_val: The upper bound, a real scalar that is at least `min_val`.
+
+    Returns:
+        A QTensor on the grid of `q`.
+
+    Examples:
+        >>> jaxq.hardtanh(jaxq.quantize(jnp.array([-3.0, 0.5, 3.0]), 0.5)).int_repr.tolist()
+        [-2, 1, 2]
     """
     low, high = checks.as_array(min_val, "min_val"), checks.as_array(max_val, "max_val")
     on_host = [bound for bound in (low, high) if not isinstance(bound, jax.Array)]
@@ -47,23 +68,33 @@ def hardtanh(q: QTensor, min_val: ArrayLike = -1.0, max_val: ArrayLike = 1.0) ->
     return _hardtanh(as_qtensor(q), low, high)
 
 
-@explained
 def leaky_relu(
     q: QTensor,
     negative_slope: ArrayLike = 0.01,
     out_scale: Scale | None = None,
     out_zero_point: ArrayLike | None = None,
 ) -> QTensor:
-    """`x` where it is not negative, else `negative_slope * x`.
+    """Multiply the negative values by a slope.
 
-    >>> jaxq.leaky_relu(jaxq.quantize(jnp.array([-4.0, 4.0]), 1.0), 0.25).int_repr.tolist()
-    [-1, 4]
+    The result is `x` where `x >= 0`, and `negative_slope * x` elsewhere.
+
+    Args:
+        q: The input.
+        negative_slope: The slope, a finite scalar.
+        out_scale: The scale of the result, or a `QParams`. If None, the result keeps the grid of `q`.
+        out_zero_point: The zero point of the result. Defaults to 0.
+
+    Returns:
+        A QTensor on the output grid, or on the grid of `q` if there is no `out_scale`.
+
+    Examples:
+        >>> jaxq.leaky_relu(jaxq.quantize(jnp.array([-4.0, 4.0]), 1.0), 0.25).int_repr.tolist()
+        [-1, 4]
     """
     out = output_qparams(out_scale, out_zero_point, None, as_qtensor(q))
     return _prelu(q, as_factor(negative_slope, "negative_slope"), out, axis=None)
 
 
-@explained
 def prelu(
     q: QTensor,
     weight: Operand,
@@ -72,13 +103,23 @@ def prelu(
     *,
     axis: int | None = None,
 ) -> QTensor:
-    """`leaky_relu` with one slope, or one per channel. `weight` is float or a QTensor.
+    """Apply `leaky_relu` with one slope, or with one slope per channel.
 
-    With no `axis`, the channel axis is whichever of 1 (PyTorch) and -1 (Flax) fits. If both do, name it.
+    Args:
+        q: The input.
+        weight: The slopes, as floats or a QTensor. It holds one value, or is a vector with one per channel.
+        out_scale: The scale of the result, or a `QParams`. If None, the result keeps the grid of `q`.
+        out_zero_point: The zero point of the result. Defaults to 0.
+        axis: The channel axis. Defaults to whichever of 1 (PyTorch) and -1 (Flax) fits `weight`. If both fit, it must
+            be given.
 
-    >>> q = jaxq.quantize(jnp.array([[-4.0, -4.0]]), 1.0)
-    >>> jaxq.prelu(q, jnp.array([0.25, 0.5])).int_repr.tolist()
-    [[-1, -2]]
+    Returns:
+        A QTensor on the output grid, or on the grid of `q` if there is no `out_scale`.
+
+    Examples:
+        >>> q = jaxq.quantize(jnp.array([[-4.0, -4.0]]), 1.0)
+        >>> jaxq.prelu(q, jnp.array([0.25, 0.5])).int_repr.tolist()
+        [[-1, -2]]
     """
     out = output_qparams(out_scale, out_zero_point, None, as_qtensor(q))
     axis = None if axis is None else checks.as_axes(checks.as_int(axis, "axis"), q.ndim)[0]
@@ -102,15 +143,16 @@ def _relu(q: QTensor) -> QTensor:
 @compiled
 def _hardtanh(q: QTensor, low: Any, high: Any) -> QTensor:
     x, grid, low, high = real(q), kept_grid(q), real(low), real(high)
-    # No gradient on a bound, like relu at zero.
+    # A value exactly on a bound gets no gradient, as with relu at zero.
     float_reference = jnp.where(x <= low, low, jnp.where(x >= high, high, x))
-    if not q.dtype.is_integer:  # its codes are in no order, and its values round to themselves
+    # Float codes are not ordered by value, but values already on the grid round to themselves.
+    if not q.dtype.is_integer:
         return from_real(float_reference, grid)
     full = grid.spread(q.shape)
     floor, ceiling = (codes_of(from_real(jnp.broadcast_to(b, full.counts), full)) for b in (low, high))
     floor, ceiling = jnp.where(full.scale < 0, ceiling, floor), jnp.where(full.scale < 0, floor, ceiling)
     carrier = ste_surrogate(float_reference, to_scaled(float_reference, grid), grid)
-    # In int32, so that a fused chain does not narrow its codes and widen them again.
+    # Clip in int32, so that a fused chain of ops does not narrow its codes and widen them again.
     codes, floor, ceiling = (part.astype(jnp.int32) for part in (codes_of(q), floor, ceiling))
     return assemble(jnp.minimum(jnp.maximum(codes, floor), ceiling).astype(element_of(q.dtype).storage), grid, carrier)
 

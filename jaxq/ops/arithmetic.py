@@ -25,10 +25,8 @@ from jaxq.core.real import integer_parts, real
 from jaxq.core.rounding import divide, finite_rounding_barrier, rounding_barrier
 from jaxq.core.scales import nonzero_scale
 from jaxq.core.ste import from_real, from_scaled
-from jaxq.ops.hints import explained
 
 
-@explained
 def add(
     a: Operand,
     b: Operand,
@@ -38,20 +36,30 @@ def add(
     alpha: ArrayLike = 1,
     out_dtype: QTypeLike | None = None,
 ) -> Any:
-    """`a + alpha * b`: a QTensor on the output grid or, with none, float32.
+    """Compute `a + alpha * b` elementwise.
 
-    The operands broadcast, may differ in type and granularity, and may be plain arrays or numbers.
-    `out_dtype` defaults to the first quantized operand's. Two plain operands with no grid follow JAX's type
-    promotion.
+    The operands may differ in type and granularity. With no `out_scale` the result is float32, except that two plain
+    operands follow JAX's type promotion.
 
-    >>> a, b = jaxq.quantize(jnp.array([1.0, 2.0]), 0.5), jaxq.quantize(jnp.array([0.25, 0.5]), 0.25)
-    >>> jaxq.add(a, b, 0.25).int_repr.tolist()
-    [5, 10]
+    Args:
+        a: A QTensor, an array or a number.
+        b: A QTensor, an array or a number, which broadcasts against `a`.
+        out_scale: The scale of the result, or a `QParams`. If None, the result is not quantized.
+        out_zero_point: The zero point of the result. Defaults to 0.
+        alpha: A scalar that multiplies `b`.
+        out_dtype: The type of the result's codes. Defaults to that of the first quantized operand, or `qint8`.
+
+    Returns:
+        A QTensor on the output grid, or an array if there is no `out_scale`.
+
+    Examples:
+        >>> a, b = jaxq.quantize(jnp.array([1.0, 2.0]), 0.5), jaxq.quantize(jnp.array([0.25, 0.5]), 0.25)
+        >>> jaxq.add(a, b, 0.25).int_repr.tolist()
+        [5, 10]
     """
     return _add(*_arguments(a, b, out_scale, out_zero_point, out_dtype), _as_alpha(alpha))
 
 
-@explained
 def add_relu(
     a: Operand,
     b: Operand,
@@ -61,14 +69,27 @@ def add_relu(
     alpha: ArrayLike = 1,
     out_dtype: QTypeLike | None = None,
 ) -> Any:
-    """`max(a + alpha * b, 0)`, with the arguments of `add`. The zero point defaults to the lowest code."""
+    """Compute `max(a + alpha * b, 0)` elementwise.
+
+    The operands and the type of the result are as in `add`.
+
+    Args:
+        a: A QTensor, an array or a number.
+        b: A QTensor, an array or a number, which broadcasts against `a`.
+        out_scale: The scale of the result, or a `QParams`. If None, the result is not quantized.
+        out_zero_point: The zero point of the result. Defaults to the lowest code for integer types of up to 16 bits.
+        alpha: A scalar that multiplies `b`.
+        out_dtype: The type of the result's codes. Defaults to that of the first quantized operand, or `qint8`.
+
+    Returns:
+        A QTensor on the output grid, or an array if there is no `out_scale`.
+    """
     a, b, out = _arguments(a, b, out_scale, out_zero_point, out_dtype)
     if out is not None and has_open_zero_point(out_scale, out_zero_point):
         out = from_lowest_code(out)
     return _add(a, b, out, _as_alpha(alpha), relu=True)
 
 
-@explained
 def sub(
     a: Operand,
     b: Operand,
@@ -78,11 +99,24 @@ def sub(
     alpha: ArrayLike = 1,
     out_dtype: QTypeLike | None = None,
 ) -> Any:
-    """`a - alpha * b`, with the arguments of `add`."""
+    """Compute `a - alpha * b` elementwise.
+
+    The operands and the type of the result are as in `add`.
+
+    Args:
+        a: A QTensor, an array or a number.
+        b: A QTensor, an array or a number, which broadcasts against `a`.
+        out_scale: The scale of the result, or a `QParams`. If None, the result is not quantized.
+        out_zero_point: The zero point of the result. Defaults to 0.
+        alpha: A scalar that multiplies `b`.
+        out_dtype: The type of the result's codes. Defaults to that of the first quantized operand, or `qint8`.
+
+    Returns:
+        A QTensor on the output grid, or an array if there is no `out_scale`.
+    """
     return _add(*_arguments(a, b, out_scale, out_zero_point, out_dtype), _as_alpha(alpha), subtract=True)
 
 
-@explained
 def mul(
     a: Operand,
     b: Operand,
@@ -91,10 +125,23 @@ def mul(
     *,
     out_dtype: QTypeLike | None = None,
 ) -> Any:
-    """`a * b`: a QTensor on the output grid or, with none, float32. The operands are as in `add`.
+    """Compute `a * b` elementwise.
 
-    >>> jaxq.mul(jaxq.quantize(jnp.array([1.0, 2.0]), 0.5), 3, 1.0).int_repr.tolist()
-    [3, 6]
+    The operands may differ in type and granularity.
+
+    Args:
+        a: A QTensor, an array or a number.
+        b: A QTensor, an array or a number, which broadcasts against `a`.
+        out_scale: The scale of the result, or a `QParams`. If None, the result is not quantized.
+        out_zero_point: The zero point of the result. Defaults to 0.
+        out_dtype: The type of the result's codes. Defaults to that of the first quantized operand, or `qint8`.
+
+    Returns:
+        A QTensor on the output grid, or a float32 array if there is no `out_scale`.
+
+    Examples:
+        >>> jaxq.mul(jaxq.quantize(jnp.array([1.0, 2.0]), 0.5), 3, 1.0).int_repr.tolist()
+        [3, 6]
     """
     return _mul(*_arguments(a, b, out_scale, out_zero_point, out_dtype))
 
@@ -137,7 +184,7 @@ def _add(a: Any, b: Any, out: QParams | None, alpha: Any, *, subtract: bool = Fa
     (whole_a, scale_a), (whole_b, scale_b) = integer_parts(a), integer_parts(b)
     scale_a, scale_b, scale_out, factor = lax.stop_gradient((scale_a, scale_b, grid.spread(shape).step, factor))
     scale_a = nonzero_scale(scale_a)
-    # Finite, so that a code at its zero point adds 0 and not NaN.
+    # The ratio must be finite, so that a code at its zero point adds 0 and not NaN.
     b_over_a = jnp.clip(divide(rounding_barrier(factor * scale_b), scale_a), -3e38, 3e38)
     total = whole_a + finite_rounding_barrier(whole_b * b_over_a)
     scaled = finite_rounding_barrier(total * divide(scale_a, scale_out))
@@ -145,7 +192,7 @@ def _add(a: Any, b: Any, out: QParams | None, alpha: Any, *, subtract: bool = Fa
 
 
 def _has_integer_form(x: QTensor | QParams) -> bool:
-    """The ratio of two MX scales may lie outside float32."""
+    """Whether `x` can be added as integers. One-byte scales cannot, as the ratio of two MX scales may overflow."""
     return x.dtype.is_integer and x.scale_dtype.itemsize > 1
 
 

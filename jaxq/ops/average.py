@@ -12,7 +12,7 @@ from jaxq.core.element import element_of
 from jaxq.core.granularity import Shape
 from jaxq.core.grid import Grid
 from jaxq.core.qparams import QParams, fit
-from jaxq.core.qtensor import QTensor, codes_of, grid_of
+from jaxq.core.qtensor import QTensor, codes_of, describe_grid, grid_of
 from jaxq.core.real import kept_grid, real
 from jaxq.core.rounding import divide, rounding_barrier
 from jaxq.core.sizes import is_symbolic
@@ -30,14 +30,15 @@ def checked_ties(ties: Any, q: QTensor, out: QParams | None) -> Ties:
 
 
 def tie_breaking(grid: Grid) -> Grid:
-    """The grid to round a mean of its own codes with. Many such means are ties, which a runtime's float sum would break
-    at random. A scale that is a shade finer sends them all away from zero.
+    """Return a grid whose scale is slightly smaller, so that ties round away from zero.
+
+    A mean of codes is often an exact tie, which a runtime's float sum would otherwise break at random.
     """
     return grid._replace(scale=rounding_barrier(grid.wide_scale * np.float32(1 - 2.0 ** -(grid.dtype.bits + 6))))
 
 
 def rounded_mean(value: Array, grid: Grid | QParams, ties: Ties) -> QTensor:
-    """For a mean that had to be taken in floats."""
+    """Quantize a mean that had to be computed in floats."""
     if ties == "even":
         return from_real(value, grid)
     grid = fit(grid, value.shape) if isinstance(grid, QParams) else grid
@@ -45,9 +46,9 @@ def rounded_mean(value: Array, grid: Grid | QParams, ties: Ties) -> QTensor:
 
 
 def shared_grid(q: QTensor, axes: Shape, fix: str) -> Grid:
-    """The tensor's grid, which must be constant along `axes`."""
+    """Return the tensor's grid, and raise unless it is constant along `axes`."""
     if any(grid_of(q).counts[axis] != 1 for axis in axes):
-        raise ValueError(f"q is {grid_of(q).describe()}, so it has no one grid to keep across axes {axes}. {fix}.")
+        raise ValueError(f"q is {describe_grid(q)}, so it has no one grid to keep across axes {axes}. {fix}.")
     return kept_grid(q).spread(q.shape, axes)
 
 
@@ -61,11 +62,14 @@ def average(
     ties: Ties,
     drop: Shape = (),
 ) -> QTensor:
-    """`add_up(q) / count`, without the axes in `drop`. It adds along `axes`, with whole weights that sum to `terms`."""
+    """Compute `add_up(q) / count`, and remove the axes in `drop`.
+
+    `add_up` sums along `axes`, with integer weights that add up to at most `terms`.
+    """
     float_reference = divide(sums := add_up(real(q)), count).squeeze(drop)
     if out is not None and any(grid_of(q).counts[axis] != 1 for axis in axes):
         return rounded_mean(jnp.where(jnp.isnan(sums).squeeze(drop), jnp.nan, float_reference), out, ties)
-    # Ties are common here, so add integers: their sum does not depend on its order.
+    # Ties are common here, so add integers, whose sum does not depend on the order of the terms.
     grid = shared_grid(q, axes, "Pass out_scale").spread(q.shape, tuple(range(max(drop, default=0))))
     full = grid.spread(q.shape)
     total = _sum_of_codes(q, full.zero_point, terms, add_up)
@@ -79,7 +83,7 @@ def average(
 
 
 def _sum_of_codes(q: QTensor, zero_point: Array, terms: int, add_up: Callable[..., Array]) -> Array:
-    if not q.dtype.is_integer:  # between barriers, a float sum has the same order whatever surrounds it
+    if not q.dtype.is_integer:  # The barriers keep the order of the float sum independent of the surrounding ops.
         values = element_of(q.dtype).decode(codes_of(q), zero_point)
         return lax.optimization_barrier(add_up(lax.optimization_barrier(values)))
     codes, total = codes_of(q).astype(jnp.int32), jnp.float32(0)

@@ -1,7 +1,8 @@
-"""Groups that hold only zeros, on the least scale that min-max gives them. A write to a part of one sets its grid.
+"""Blank groups, which hold only zeros and have the smallest scale, as min-max leaves them.
 
-Finding them and giving them a new zero point reads all of a group. That is done in loops that take no turn unless a
-write meets such a scale, so the other writes still cost what their size does.
+A write to any part of a blank group sets the grid of the whole group. Finding such a group and giving it a new zero
+point means reading all of it. That is done in loops that run no iterations unless a write meets the smallest scale, so
+the cost of other writes still depends only on their size.
 """
 
 import math
@@ -23,18 +24,18 @@ from jaxq.core.two_level import PowersOfTwo
 from jaxq.ops.scatter import Groups, Points, read_codes, write_codes
 
 T = TypeVar("T")
-_PLACES = 64  # of a group are read at a time, so that nothing of the tensor's size is made
+_PLACES_PER_READ = 64  # A group is read this many places at a time, so that no array of the tensor's size is made.
 
 
 class Layout(NamedTuple):
-    """How a tensor's codes are held."""
+    """How a tensor's codes are stored."""
 
     shape: Shape
     packing: Packing | None
 
 
 def with_blank_groups(groups: list[Groups], grid: Grid, stored: Array, layout: Layout, floats: Array) -> list[Groups]:
-    """`groups`, one for each leaf of the grid, with those marked that hold only zeros and get other values now."""
+    """Mark the groups that hold only zeros and are now given other values. `groups` has an entry per grid leaf."""
     finest = grid.scale if grid.multiplier is None else grid.multiplier
     # Inside `shard_map`, devices that share a scale must not each give it another value.
     if finest.shape != grid.counts or _varying(stored) - _varying(grid.scale):
@@ -57,7 +58,7 @@ def with_blank_groups(groups: list[Groups], grid: Grid, stored: Array, layout: L
         return level._replace(blank=_for_each_group(check, suspects, level, suspects, leaf, layout))
 
     scales, zero_points, *multipliers = groups
-    if not isinstance(levels := grid.byte_multipliers, PowersOfTwo):  # in MX, the tensor's scale is always 1
+    if not isinstance(levels := grid.byte_multipliers, PowersOfTwo):  # In MX, the tensor's scale is always 1.
         scales = marked(scales, grid.scale, lambda scale: widen(scale) == least_scale(grid.scale_dtype))
     if grid.multiplier is not None:
         least = 1 if levels is None else levels.byte_of_zeros
@@ -66,7 +67,7 @@ def with_blank_groups(groups: list[Groups], grid: Grid, stored: Array, layout: L
 
 
 def with_zeros_kept(stored: Array, layout: Layout, groups: Groups, grid: Grid) -> Array:
-    """The codes, with the blank groups filled with the zero points that `grid` now has for them."""
+    """Fill the blank groups with their new zero points from `grid`, so that their values stay zero."""
     if (blank := groups.blank) is None or not grid.has_own_zero_points:
         return stored
 
@@ -82,10 +83,13 @@ def with_zeros_kept(stored: Array, layout: Layout, groups: Groups, grid: Grid) -
 def _for_each_group(
     step: Callable[[T, Array, Points], T], start: T, groups: Groups, chosen: Array, leaf: Array, layout: Layout
 ) -> T:
-    """Fold `step(carry, point, some places of its groups)` over the points that have any entry `chosen`."""
+    """Fold `step(carry, point, members)` over the points that have any `chosen` entry.
+
+    `members` holds the places of the point's groups, one piece at a time.
+    """
     shape, spans = layout.shape, Groups.spans(groups.entries, leaf, groups.blocks, layout.shape)
     size = math.prod(spans.values())
-    count = size if at_most(size, _PLACES) else _PLACES
+    count = size if at_most(size, _PLACES_PER_READ) else _PLACES_PER_READ
 
     def members(point: Array, piece: Array) -> Points:
         rest = piece * count + jnp.arange(count, dtype=jnp.int32)
@@ -93,7 +97,7 @@ def _for_each_group(
         for axis, span in spans.items():
             rest, offset = jnp.divmod(rest, span)
             index = groups.entries.indices[axis][point] * span + offset
-            inside &= index < shape[axis]  # the last block may be short
+            inside &= index < shape[axis]  # The last block may be short.
             indices[axis] = jnp.minimum(index, shape[axis] - 1)
         return Points(indices, inside)
 
@@ -107,7 +111,7 @@ def _for_each_group(
 
 
 def _zero_points(grid: Grid, members: Points, layout: Layout) -> Array:
-    """They broadcast against the codes of `members`."""
+    """Return the zero points of `members`, shaped to broadcast against their codes."""
     spans = Groups.spans(members, grid.zero_point, grid.blocks, layout.shape)
     entries = members._replace(indices={axis: index // spans[axis] for axis, index in members.indices.items()})
     return spread(entries.read(grid.zero_point), grid.blocks, members.window(layout.shape))
@@ -118,6 +122,6 @@ def _varying(x: Array) -> frozenset[Any]:
 
 
 def _varying_like(x: Array, *others: Array) -> Array:
-    """Inside `shard_map`, a loop's carry must vary over the same devices from its start."""
+    """Make `x` vary over the devices that `others` do, as a loop's initial carry must inside `shard_map`."""
     missing = frozenset().union(*map(_varying, others)) - _varying(x)
     return lax.pcast(x, tuple(missing), to="varying") if missing else x

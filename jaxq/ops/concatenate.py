@@ -14,15 +14,13 @@ from jaxq.core.arguments import Operand, Scale, as_operand, output_qparams
 from jaxq.core.granularity import block_count, block_sizes
 from jaxq.core.jit import compiled
 from jaxq.core.qparams import QParams
-from jaxq.core.qtensor import QTensor, as_sorted, assemble, codes_of, grid_of, order_of, with_order
+from jaxq.core.qtensor import QTensor, as_sorted, assemble, codes_of, grid_of, order_of, transforms_of, with_order
 from jaxq.core.qtype import QTypeLike
 from jaxq.core.real import real
 from jaxq.core.ste import from_real
-from jaxq.ops.hints import explained
 from jaxq.ops.sharding import sharded_like
 
 
-@explained
 def concatenate(
     tensors: Sequence[Operand],
     axis: int = 0,
@@ -31,14 +29,27 @@ def concatenate(
     *,
     out_dtype: QTypeLike | None = None,
 ) -> QTensor:
-    """Join tensors along `axis`. With no output grid every part keeps its own, so nothing is rounded.
+    """Join tensors along an existing axis.
 
-    Parts with one per-tensor grid go on sharing it. Under `jit` that shows only if they hold the same arrays,
-    so there pass the grid as `out_scale`.
+    With no `out_scale` every part keeps its own grid, so nothing is rounded. Parts that have the same per-tensor grid
+    go on sharing it. Under `jit` this can be detected only if they hold the same arrays, so pass the grid as
+    `out_scale` there.
 
-    >>> a, b = jaxq.quantize(jnp.ones(1), 0.5), jaxq.quantize(jnp.ones(2), 0.25)
-    >>> jaxq.concatenate([a, b]).scale.tolist()
-    [0.5, 0.25, 0.25]
+    Args:
+        tensors: A list or tuple of QTensors of one type. With `out_scale`, the types may differ and plain arrays are
+            accepted too.
+        axis: The axis to join along.
+        out_scale: The scale of the result, or a `QParams`. If None, every part keeps its own grid.
+        out_zero_point: The zero point of the result. Defaults to 0.
+        out_dtype: The type of the result's codes. Defaults to that of the first quantized operand, or `qint8`.
+
+    Returns:
+        The joined QTensor.
+
+    Examples:
+        >>> a, b = jaxq.quantize(jnp.ones(1), 0.5), jaxq.quantize(jnp.ones(2), 0.25)
+        >>> jaxq.concatenate([a, b]).scale.tolist()
+        [0.5, 0.25, 0.25]
     """
     if not isinstance(tensors, list | tuple):
         raise TypeError(f"tensors must be a list, got {type(tensors).__name__}. Write concatenate([a, b]).")
@@ -63,9 +74,11 @@ def _share_a_grid(parts: tuple[QTensor, ...], axis: int) -> bool:
         values = [checks.readable(leaf, wait=True) for leaf in (a, b)]
         return values[0] is not None and values[1] is not None and np.array_equal(values[0], values[1])
 
-    # One scale for one row may be a scale per row, as in a stack of layers or a cache that grows.
+    # Parts of length 1 keep separate scales, since they may be the layers of a stack or the rows of a growing cache.
     first, is_stack = parts[0], all(part.shape[axis] == 1 for part in parts)
     if is_stack or any(count != 1 for count in grid_of(first).counts):
+        return False
+    if any(map(transforms_of, parts)):
         return False
     return all(p._static[:3] == first._static[:3] and all(map(are_equal, p._leaves, first._leaves)) for p in parts)
 
@@ -94,7 +107,8 @@ def _concatenate(parts: tuple[Any, ...], out: QParams | None, *, axis: int, one_
             "tensors mix a blockwise expansion with another kind of grid, and one tensor cannot hold both. "
             "Pass out_scale, or expand them first."
         )
-    # Blocks survive on an axis where all parts agree on them and, along `axis`, none is cut short.
+    # Blocks are kept on an axis if all parts have the same block size there. Along `axis`, every part but the last must
+    # also end on a block's edge.
     sizes = [block_sizes(grid_of(part).blocks, float_reference.ndim) for part in parts]
     lost = {i for i, options in enumerate(zip(*sizes)) if len(set(options)) > 1}
     lost |= {axis} if any(part.shape[axis] % sizes[0][axis] != 0 for part in parts[:-1]) else set()

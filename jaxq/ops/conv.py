@@ -24,14 +24,12 @@ from jaxq.kernels.sliding import Window
 from jaxq.ops.conv_lowering import convolve
 from jaxq.ops.dot_lowering import expanded
 from jaxq.ops.epilogue import Activation, Epilogue, as_epilogue, as_factor_operand, as_float, with_gradient_of
-from jaxq.ops.hints import explained
 from jaxq.ops.sharding import with_result_axes
 from jaxq.ops.window_arguments import Padding, Sizes, as_window, transposed_padding
 
-_FEW_PIXELS = 64  # above this, dequantizing the kernel is small beside the work
+_FEW_PIXELS = 64  # With more output pixels than this, dequantizing the kernel is a small part of the work.
 
 
-@explained
 def conv(
     x: Operand,
     kernel: Operand,
@@ -49,15 +47,36 @@ def conv(
     out_dtype: QTypeLike | None = None,
     preferred_element_type: DTypeLike | None = None,
 ) -> Any:
-    """A convolution, with the operands and the other arguments of `matmul`. Padding is real zero.
+    """Convolve an input with a kernel.
 
-    By default `x` is `[batch, *space, channels]` and `kernel` is `[*window, channels // groups, features]`, as in
-    Flax. PyTorch's layout is `dimension_numbers=("NCHW", "OIHW", "NCHW")`. `padding` is `"SAME"`, `"SAME_LOWER"`,
-    `"VALID"`, a number, or a number or `(low, high)` per spatial axis.
+    Quantized and float operands are multiplied as in `matmul`. The input is padded with real zero.
 
-    >>> x, kernel = jaxq.quantize(jnp.ones((1, 4, 1)), 0.5), jaxq.quantize(jnp.ones((3, 1, 1)), 0.5)
-    >>> jaxq.conv(x, kernel)[0, :, 0].tolist()
-    [2.0, 3.0, 3.0, 2.0]
+    Args:
+        x: The input, a QTensor or an array. By default its shape is `[batch, *space, channels]`.
+        kernel: A QTensor or an array. By default its shape is `[*window, channels // groups, features]`.
+        out_scale: The scale of the result, or a `QParams`. If None, the result is not quantized.
+        out_zero_point: The zero point of the result. Defaults to 0, or to the lowest code if `activation` is never
+            negative.
+        strides: The steps between windows, as one int or one per spatial axis.
+        padding: `"SAME"`, `"SAME_LOWER"`, `"VALID"`, a number, or a number or `(low, high)` pair per spatial axis.
+        lhs_dilation: The dilation of the input, as one int or one per spatial axis.
+        rhs_dilation: The dilation of the kernel, as one int or one per spatial axis.
+        groups: The number of groups that the channels and the features are split into.
+        dimension_numbers: The layout, as in `lax`. Defaults to channels last, as in Flax. PyTorch's layout is
+            `("NCHW", "OIHW", "NCHW")`.
+        bias: Floats or a QTensor to add to the result. A vector has one value per output feature.
+        activation: A float function, such as `jax.nn.relu`, that is applied after the bias.
+        out_dtype: The type of the result's codes. Defaults to that of the first quantized operand, or `qint8`.
+        preferred_element_type: The type of a float result, such as bfloat16. The result is rounded to it last. Defaults
+            to float32, and cannot be combined with `out_scale`.
+
+    Returns:
+        A QTensor on the output grid, or a float array if there is no `out_scale`.
+
+    Examples:
+        >>> x, kernel = jaxq.quantize(jnp.ones((1, 4, 1)), 0.5), jaxq.quantize(jnp.ones((3, 1, 1)), 0.5)
+        >>> jaxq.conv(x, kernel)[0, :, 0].tolist()
+        [2.0, 3.0, 3.0, 2.0]
     """
     image, weights = as_factor_operand(x, "x"), as_factor_operand(kernel, "kernel")
     groups = checks.as_int(groups, "groups")
@@ -74,7 +93,6 @@ def conv(
     return _conv(image, weights, epilogue, window=window, layout=layout, groups=groups)
 
 
-@explained
 def conv_transpose(
     x: Operand,
     kernel: Operand,
@@ -91,14 +109,35 @@ def conv_transpose(
     out_dtype: QTypeLike | None = None,
     preferred_element_type: DTypeLike | None = None,
 ) -> Any:
-    """`lax.conv_transpose`, with the operands and the other arguments of `conv`.
+    """Compute a transposed convolution, as `lax.conv_transpose` does.
 
-    `padding` is `"SAME"`, `"VALID"`, or a `(low, high)` per spatial axis around the dilated input. `transpose_kernel`
-    flips the kernel and swaps its channel axes, as PyTorch and Keras do.
+    Quantized and float operands are multiplied as in `matmul`.
 
-    >>> x, kernel = jaxq.quantize(jnp.array([[[1.0], [2.0]]]), 0.5), jaxq.quantize(jnp.ones((2, 1, 1)), 0.5)
-    >>> jaxq.conv_transpose(x, kernel, strides=2)[0, :, 0].tolist()
-    [1.0, 1.0, 2.0, 2.0]
+    Args:
+        x: The input, a QTensor or an array. By default its shape is `[batch, *space, channels]`.
+        kernel: A QTensor or an array. By default its shape is `[*window, channels, features]`.
+        out_scale: The scale of the result, or a `QParams`. If None, the result is not quantized.
+        out_zero_point: The zero point of the result. Defaults to 0, or to the lowest code if `activation` is never
+            negative.
+        strides: The factor by which the input is dilated, as one int or one per spatial axis.
+        padding: `"SAME"`, `"VALID"`, or a `(low, high)` pair per spatial axis that is added around the dilated input.
+        rhs_dilation: The dilation of the kernel, as one int or one per spatial axis.
+        dimension_numbers: The layout, as in `lax`. Defaults to channels last, as in Flax. PyTorch's layout is
+            `("NCHW", "OIHW", "NCHW")`.
+        transpose_kernel: Whether to flip the kernel and swap its channel axes, as PyTorch and Keras do.
+        bias: Floats or a QTensor to add to the result. A vector has one value per output feature.
+        activation: A float function, such as `jax.nn.relu`, that is applied after the bias.
+        out_dtype: The type of the result's codes. Defaults to that of the first quantized operand, or `qint8`.
+        preferred_element_type: The type of a float result, such as bfloat16. The result is rounded to it last. Defaults
+            to float32, and cannot be combined with `out_scale`.
+
+    Returns:
+        A QTensor on the output grid, or a float array if there is no `out_scale`.
+
+    Examples:
+        >>> x, kernel = jaxq.quantize(jnp.array([[[1.0], [2.0]]]), 0.5), jaxq.quantize(jnp.ones((2, 1, 1)), 0.5)
+        >>> jaxq.conv_transpose(x, kernel, strides=2)[0, :, 0].tolist()
+        [1.0, 1.0, 2.0, 2.0]
     """
     image, weights = as_factor_operand(x, "x"), as_factor_operand(kernel, "kernel")
     layout = _as_layout(image.shape, weights.shape, dimension_numbers, None, bool(transpose_kernel))
@@ -118,7 +157,7 @@ def conv_transpose(
 
 
 def _as_layout(x: Shape, kernel: Shape, numbers: Any, groups: int | None, swap_channels: bool = False) -> Any:
-    """The axes of the operands and the result. `groups` is None for an op that has none."""
+    """Return the dimension numbers of the operands and the result. `groups` is None for an op without groups."""
     fix = (
         "By default x is [batch, *space, channels] and kernel is [*window, channels // groups, features]; for "
         "PyTorch's layout pass ('NCHW', 'OIHW', 'NCHW')" + (" and transpose_kernel=True" if groups is None else "")
@@ -150,7 +189,7 @@ def _conv(
 
     def in_float(x: Array, kernel: Array, precision: lax.Precision | None = None) -> Array:
         padding, gaps = window.padding, window.input_dilation
-        if is_symbolic(*sum(padding, ())):  # which lax's convolution does not take
+        if is_symbolic(*sum(padding, ())):  # lax's convolution does not accept symbolic padding.
             edges = {axis: (*pair, gap - 1) for axis, pair, gap in zip(space, padding, gaps)}
             x = lax.pad(x, np.float32(0), [edges.get(axis, (0, 0, 0)) for axis in range(x.ndim)])
             padding, gaps = ((0, 0),) * len(space), (1,) * len(space)
@@ -158,22 +197,21 @@ def _conv(
         return lax.conv_general_dilated(x, kernel, *options, precision=precision)
 
     def product(x: Any, kernel: Any) -> Array:
-        floats = real(x), real(kernel)
-        shape = jax.eval_shape(in_float, *floats).shape
+        shape = jax.eval_shape(in_float, *(jax.ShapeDtypeStruct(each.shape, jnp.float32) for each in (x, kernel))).shape
         outputs = math.prod(shape)
         if not (isinstance(kernel, QTensor) and x.size != 0 and outputs != 0):
-            return rounding_barrier(in_float(*floats, lax.Precision.HIGHEST))
+            return rounding_barrier(in_float(real(x), real(kernel), lax.Precision.HIGHEST))
         image = x
         # With a grid per pixel, no two terms of a sum share a scale.
         if not isinstance(x, QTensor) or any(grid_of(expanded(x)).counts[axis] != 1 for axis in space):
             if not at_most(outputs, _FEW_PIXELS * kernel.shape[features]):
-                value = rounding_barrier(in_float(*lax.stop_gradient(floats), lax.Precision.HIGHEST))
+                value = rounding_barrier(in_float(*lax.stop_gradient((real(x), real(kernel))), lax.Precision.HIGHEST))
                 return with_gradient_of(in_float, value, x, kernel)
-            image = floats[0] if isinstance(x, QTensor) else as_float(x)
+            image = real(x) if isinstance(x, QTensor) else as_float(x)
         operands = image.transpose(batch, *space, channels), kernel.transpose(*size, depth, features)
         value = convolve(*lax.stop_gradient(operands), window, groups)
         value = jnp.moveaxis(value, range(x.ndim), (out_batch, *out_space, out_features))
-        if value.shape != shape:  # equal symbolic lengths, written in another way
+        if value.shape != shape:  # The symbolic lengths are equal, but are written differently.
             value = lax.pad(value, np.float32(0), [(0, n - m, 0) for m, n in zip(value.shape, shape)])
         return with_gradient_of(in_float, value, x, kernel)
 

@@ -1,4 +1,4 @@
-"""The value of a channels-last convolution with a quantized kernel, as XLA's own, a product or a sum of taps."""
+"""Computes a channels-last convolution with a quantized kernel, as XLA's convolution, a product or a sum of taps."""
 
 import functools
 import itertools
@@ -16,14 +16,15 @@ from jaxq.core.real import integer_parts
 from jaxq.core.rounding import rounding_barrier
 from jaxq.kernels import native_conv, platform
 from jaxq.kernels.matrix import as_signed_bytes
-from jaxq.kernels.sliding import Window, depthwise_sum, patches
+from jaxq.kernels.patches import patches
+from jaxq.kernels.sliding import Window, depthwise_sum
 from jaxq.ops.dot_lowering import contract, expanded
 
 _MOST_UNROLLED_TAPS = 128
 
 
 def convolve(x: Any, kernel: QTensor, window: Window, groups: int) -> Array:
-    """`x` is float, or its grid is constant in space. Pass operands with no gradient."""
+    """Convolve operands that have no gradient. `x` is float, or has a grid that is constant in space."""
     if not isinstance(x, QTensor):
         seen = patches(x.reshape(*x.shape[:-1], groups, -1), jnp.zeros((), x.dtype), window)
         return _times_kernel(seen, _split_channels(kernel, groups))
@@ -45,15 +46,16 @@ def convolve(x: Any, kernel: QTensor, window: Window, groups: int) -> Array:
 
 
 def _by_phase(x: QTensor, kernel: QTensor, window: Window) -> Array:
-    """A transposed convolution that multiplies none of the zeros between its inputs.
+    """Compute a transposed convolution without multiplying the zeros between its inputs.
 
-    Outputs that lie a whole number of gaps apart read the same taps. Each such phase is a run of features of one plain
-    convolution, whose results are then interleaved.
+    Outputs that lie a whole number of gaps apart read the same taps, and form one phase. Each phase becomes a run of
+    features in one plain convolution, whose results are then interleaved.
     """
     space, gaps, (*_, channels, features) = len(window.size), window.input_dilation, kernel.shape
     taps, padding, kept = [], [], []
     for length, size, gap, (low, high) in zip(x.shape[1:], window.size, gaps, window.padding):
-        early, count = (-1 - low) % gap, block_count(size, gap)  # so many outputs too many put the first in phase
+        # Computing `early` extra outputs at the start aligns the first one with a phase. They are dropped at the end.
+        early, count = (-1 - low) % gap, block_count(size, gap)
         taps.append(count)
         padding.append((low // gap, block_count(early + low + high + 2 - size, gap) + count - 2 - low // gap))
         kept.append(slice(early, early + (length - 1) * gap + low + high + 2 - size))
@@ -107,18 +109,17 @@ def _depthwise_conv(x: QTensor, kernel: QTensor, window: Window) -> Array:
 
 
 def _split_channels(q: QTensor, groups: int) -> QTensor:
-    """The last axis as (groups, channels per group)."""
+    """Split the last axis into (groups, channels per group)."""
     if groups == 1:
         return q[..., None, :]
     return assemble(codes_of(q), grid_of(q).spread(q.shape)).reshape(*q.shape[:-1], groups, -1)
 
 
 def _conv_over_patches(x: QTensor, kernel: QTensor, window: Window) -> Array:
-    """A dot is the one integer form that every platform has."""
+    """Convolve as a dot over patches, since a dot is the only integer op for this that every platform has."""
     codes, grid = codes_of(x), grid_of(x).spread(x.shape, tuple(range(x.ndim - 1)))
-    if (
-        x.dtype.is_integer and x.dtype.bits <= 8
-    ):  # the dot wants signed bytes, and there are fewer now than in the patches
+    # The dot needs signed bytes. Convert them now, since the patches will hold many more.
+    if x.dtype.is_integer and x.dtype.bits <= 8:
         codes, zero_point = as_signed_bytes(codes, grid.zero_point, x.dtype)
         grid = grid._replace(zero_point=zero_point, dtype=qint8)
     seen = patches(codes, grid.element.zero_code(grid.spread(x.shape).zero_point), window)
@@ -127,7 +128,7 @@ def _conv_over_patches(x: QTensor, kernel: QTensor, window: Window) -> Array:
 
 
 def _times_kernel(seen: Any, kernel: QTensor) -> Array:
-    """Patches times a kernel of shape `[*window, channels, groups, features]`."""
+    """Multiply patches by a kernel of shape `[*window, channels, groups, features]`."""
     group_axis = kernel.ndim - 2
     contracted = tuple(range(group_axis + 1, seen.ndim)), tuple(range(group_axis))
     total = jnp.moveaxis(contract(seen, kernel, (contracted, ((group_axis,), (group_axis,)))), 0, -2)

@@ -1,4 +1,4 @@
-"""The value of a contraction: QTensors in, through the kernels' matrix form, float32 out."""
+"""Computes a contraction of QTensors as float32, by converting them to the matrix form that the kernels take."""
 
 import math
 from typing import Any, TypeAlias
@@ -10,6 +10,7 @@ from jaxq.core.element import element_of
 from jaxq.core.granularity import Shape, block_sizes
 from jaxq.core.qtensor import (
     QTensor,
+    as_plain,
     as_sorted,
     assemble,
     codes_of,
@@ -17,16 +18,18 @@ from jaxq.core.qtensor import (
     order_of,
     packing_of,
     stored_codes,
-    without_order,
+    transforms_of,
+    without_transforms,
 )
-from jaxq.core.rounding import rounding_barrier
+from jaxq.core.rounding import rounding_barrier, widen
 from jaxq.core.sizes import at_most
 from jaxq.kernels import platform
 from jaxq.kernels.matrix import Matrix
 from jaxq.kernels.requantize import scaled_sums
 from jaxq.ops.expansion import expand
 
-Dimensions: TypeAlias = tuple[tuple[Shape, Shape], tuple[Shape, Shape]]  # contracted, then batch, as in lax
+# The contracted axes come first and then the batch axes, as in lax.
+Dimensions: TypeAlias = tuple[tuple[Shape, Shape], tuple[Shape, Shape]]
 
 
 def free_axes(ndim: int, contracted: Shape, batch: Shape) -> Shape:
@@ -34,17 +37,18 @@ def free_axes(ndim: int, contracted: Shape, batch: Shape) -> Shape:
 
 
 def _merged(x: Array, groups: tuple[Shape, ...], shape: Shape) -> Array:
-    """Each group of axes as one. Where `x` is shared along a whole group it stays so."""
+    """Merge each group of axes into one. If `x` has length 1 along a whole group, the merged axis has length 1 too."""
     varies = {axis: any(x.shape[i] != 1 for i in group) for group in groups for axis in group}
     x = jnp.broadcast_to(x, [length if varies[axis] else 1 for axis, length in enumerate(shape)])
     return x.transpose(sum(groups, ())).reshape([math.prod(x.shape[axis] for axis in group) for group in groups])
 
 
 def _as_matrix(q: QTensor, batch: Shape, free: Shape, contracted: Shape) -> tuple[Matrix, Array | None]:
-    """The matrix, and its scales as `[stack, rows, 1]` if they can wait until after the sum."""
+    """Return `q` as a matrix, and its scales as `[stack, rows, 1]` if they can be applied after the sum."""
     grid = grid_of(q)
     varying = [i for i, axis in enumerate(contracted) if grid.counts[axis] != 1]
-    # The last contracted axis that varies keeps its blocks, unless a short one would land mid-depth.
+    # The last contracted axis along which the scales vary keeps its blocks, unless a short block would then end up in
+    # the middle of the merged depth.
     kept, block = contracted[: varying[-1] + 1 if varying else 0], 1
     if kept:
         block = block_sizes(grid.blocks, q.ndim)[kept[-1]]
@@ -78,24 +82,45 @@ def _as_matrix(q: QTensor, batch: Shape, free: Shape, contracted: Shape) -> tupl
 
 
 def expanded(x: Any) -> Any:
-    """With one level of scales, and no act-order. A blockwise expansion becomes the integers that it stands for."""
-    if not isinstance(x, QTensor) or (grid := grid_of(x := without_order(x))).multiplier is None:
+    """Return `x` with one level of scales, and with no act-order or transform.
+
+    A blockwise expansion becomes the integers that it stands for.
+    """
+    if not isinstance(x, QTensor) or (grid := grid_of(x := as_plain(x))).multiplier is None:
         return x
     return expand(x) if grid.is_expansion else assemble(stored_codes(x), grid.widened(), None, packing_of(x))
 
 
 def _sorted_alike(x: Any, w: Any, x_contracted: Shape, w_contracted: Shape) -> tuple[Any, Any]:
-    """Under act-order `w` is read as it is stored, in blocks, and the inputs are brought into its order."""
+    """Sort `x` into the act-order of `w`, so that `w` can be read in blocks as it is stored."""
     if not isinstance(w, QTensor) or (order := order_of(w)) is None:
         return x, w
     if not order.is_shared or order.axis + w.ndim not in w_contracted:
-        return x, without_order(w)
+        return x, as_plain(w)
     axis = x_contracted[w_contracted.index(order.axis + w.ndim)]
     return x[(slice(None),) * axis + (order.indices.ravel(),)], as_sorted(w)
 
 
+def _transformed_alike(x: Any, w: Any, x_contracted: Shape, w_contracted: Shape) -> tuple[Any, Any]:
+    """Apply the transforms of `w` to a float `x`, so that `w` can be read as it is stored."""
+    if not isinstance(w, QTensor) or not (transforms := transforms_of(w)):
+        return x, w
+    others = free_axes(w.ndim, w_contracted, ())
+    varies_elsewhere = any(each.blocks or any(v.shape[axis] != 1 for axis in others) for each, v in transforms)
+    if isinstance(x, QTensor) or varies_elsewhere:
+        return x, as_plain(w)
+    for each, vector in transforms:
+        lengths = [vector.shape[axis] for axis in w_contracted] + [1] * (x.ndim - len(x_contracted))
+        vector = jnp.moveaxis(
+            vector.transpose(w_contracted + others).reshape(lengths), range(len(x_contracted)), x_contracted
+        )
+        axis = None if each.axis is None else x_contracted[w_contracted.index(each.axis + w.ndim)]
+        x = rounding_barrier(each.transform.on_input(widen(x), vector, axis))
+    return x, without_transforms(w)
+
+
 def contract(a: Any, b: Any, dimensions: Dimensions) -> Array:
-    """`lax.dot_general` of the real values, of which one at least is quantized. Pass operands with no gradient."""
+    """Compute `lax.dot_general` of the real values. At least one operand is quantized, and neither has a gradient."""
     (a_contracted, b_contracted), (a_batch, b_batch) = dimensions
     a_free, b_free = free_axes(a.ndim, a_contracted, a_batch), free_axes(b.ndim, b_contracted, b_batch)
     a_shape, b_shape = [a.shape[axis] for axis in a_free], [b.shape[axis] for axis in b_free]
@@ -103,8 +128,9 @@ def contract(a: Any, b: Any, dimensions: Dimensions) -> Array:
     if 0 in (a.size, b.size):
         return jnp.zeros(shape, jnp.float32)
     both = isinstance(a, QTensor) and isinstance(b, QTensor)
-    a, b = _sorted_alike(a, b, a_contracted, b_contracted)
-    b, a = _sorted_alike(b, a, b_contracted, a_contracted)
+    for alike in _transformed_alike, _sorted_alike:
+        a, b = alike(a, b, a_contracted, b_contracted)
+        b, a = alike(b, a, b_contracted, a_contracted)
     left, right = (a, a_batch, a_free, a_contracted), (b, b_batch, b_free, b_contracted)
     # Kernels want the weights on the right, and are slow for a result with few columns.
     rows, columns = math.prod(a_shape), math.prod(b_shape)
@@ -117,7 +143,7 @@ def contract(a: Any, b: Any, dimensions: Dimensions) -> Array:
         inputs, x_scale = _as_matrix(expanded(x), *x_axes)
         total = platform.product(inputs.depth_last(), weights)
         if x_scale is not None and not (x.dtype.is_integer and w.dtype.is_integer):
-            total = scaled_sums(total, x_scale)  # a vector at a time, which XLA fuses into the dot
+            total = scaled_sums(total, x_scale)  # Apply the scales one vector at a time, which XLA fuses into the dot.
         elif x_scale is not None:
             scale = x_scale if scale is None else rounding_barrier(x_scale * scale)
         total = rounding_barrier(total) if scale is None else scaled_sums(total, scale)

@@ -22,14 +22,12 @@ from jaxq.core.real import real
 from jaxq.core.rounding import rounding_barrier, widen
 from jaxq.core.ste import from_real
 from jaxq.ops.epilogue import as_float_function
-from jaxq.ops.hints import explained
 from jaxq.ops.sharding import with_result_axes
 from jaxq.ops.signs import is_never_negative
 
-_PROBE = 251  # a length that no table inside a function is likely to have
+_PROBE_LENGTH = 251  # No array inside a user's function is likely to have this length.
 
 
-@explained
 def elementwise(
     fn: Callable[[Array], Array],
     q: QTensor,
@@ -38,23 +36,35 @@ def elementwise(
     *,
     out_dtype: QTypeLike | None = None,
 ) -> Any:
-    """`fn` of each value, such as `jax.nn.sigmoid` or `gelu`: a QTensor on the output grid or, with none, float32.
+    """Apply a float function to each value.
 
-    A per-tensor input of up to 8 bits goes through a table with an entry for each code, as on an NPU. `fn` is part of
-    the compiled op, so outside `jit` pass the same function each time.
+    A per-tensor input of up to 8 bits goes through a table with an entry for each code, as on an NPU.
 
-    If `fn` is never negative, as a sigmoid is, the zero point defaults to the lowest code. Otherwise it defaults to 0.
+    Args:
+        fn: A function of one value, such as `jax.nn.sigmoid` or `jax.nn.gelu`. It is part of the compiled op, so
+            outside `jit` pass the same function object each time.
+        q: The input.
+        out_scale: The scale of the result, or a `QParams`. If None, the result is not quantized.
+        out_zero_point: The zero point of the result. Defaults to 0, or to the lowest code if `fn` is never negative, as
+            a sigmoid is.
+        out_dtype: The type of the result's codes. Defaults to that of `q`.
 
-    >>> q = jaxq.quantize(jnp.array([-8.0, 0.0, 8.0]), 0.5)
-    >>> jaxq.elementwise(jax.nn.sigmoid, q, 1 / 256, out_dtype=jaxq.quint8).int_repr.tolist()
-    [0, 128, 255]
+    Returns:
+        A QTensor on the output grid, or a float32 array if there is no `out_scale`.
+
+    Raises:
+        ValueError: If `fn` works along an axis, holds per-channel arrays or uses randomness.
+
+    Examples:
+        >>> q = jaxq.quantize(jnp.array([-8.0, 0.0, 8.0]), 0.5)
+        >>> jaxq.elementwise(jax.nn.sigmoid, q, 1 / 256, out_dtype=jaxq.quint8).int_repr.tolist()
+        [0, 128, 255]
     """
     fn = as_float_function(fn, "fn")
     out = output_qparams(out_scale, out_zero_point, out_dtype, as_qtensor(q))
     return _elementwise(fn, q, out, open_zero_point=has_open_zero_point(out_scale, out_zero_point))
 
 
-@explained
 def softmax(
     q: QTensor,
     axis: Axis = -1,
@@ -64,13 +74,25 @@ def softmax(
     where: ArrayLike | None = None,
     out_dtype: QTypeLike | None = None,
 ) -> Any:
-    """`jax.nn.softmax`: a QTensor on the output grid or, with none, float32.
+    """Compute the softmax of the values, as `jax.nn.softmax` does.
 
-    Codes cannot hold minus infinity, so pass a mask as `where`. What it leaves out becomes zero. The zero point
-    defaults to the lowest code, so `out_scale=1 / 256` covers 0 to 0.996 in int8 as in uint8.
+    With the default zero point, `out_scale=1 / 256` covers 0 to 0.996 in int8 as well as in uint8.
 
-    >>> jaxq.softmax(jaxq.quantize(jnp.ones(4), 0.5), -1, 1 / 256, out_dtype=jaxq.quint8).int_repr.tolist()
-    [64, 64, 64, 64]
+    Args:
+        q: The input.
+        axis: The axis or axes to normalize over. None means all of them.
+        out_scale: The scale of the result, or a `QParams`. If None, the result is not quantized.
+        out_zero_point: The zero point of the result. Defaults to the lowest code for integer types of up to 16 bits.
+        where: A boolean mask that broadcasts to the shape of `q`. The result is zero where it is False. Use it in place
+            of minus infinity, which codes cannot hold.
+        out_dtype: The type of the result's codes. Defaults to that of `q`.
+
+    Returns:
+        A QTensor on the output grid, or a float32 array if there is no `out_scale`.
+
+    Examples:
+        >>> jaxq.softmax(jaxq.quantize(jnp.ones(4), 0.5), -1, 1 / 256, out_dtype=jaxq.quint8).int_repr.tolist()
+        [64, 64, 64, 64]
     """
     out = output_qparams(out_scale, out_zero_point, out_dtype, as_qtensor(q))
     axes = tuple(range(q.ndim)) if axis is None else checks.as_axes(axis, q.ndim)
@@ -91,12 +113,15 @@ def _equations(jaxpr: Any) -> Iterator[JaxprEqn]:
 
 
 def _check_elementwise(fn: Callable[[Array], Array]) -> None:
-    """In a table, a value's neighbours are the next codes, so a function that reads them, or its shape, is wrong."""
+    """Raise unless `fn` treats each value alone.
+
+    `fn` may be run on a table of all codes, so it would give wrong results if it read other values or the shape.
+    """
     refusal = ValueError(
         "fn must make one value of each value alone, with no arrays per channel, no randomness and no work along an "
         "axis. Use jaxq.softmax or jaxq.prelu, or jaxq.quantize(fn(jaxq.dequantize(q)), scale)."
     )
-    shapes = (), (_PROBE, 1), (_PROBE + 6, 1)
+    shapes = (), (_PROBE_LENGTH, 1), (_PROBE_LENGTH + 6, 1)
     try:
         traces = [jax.make_jaxpr(fn)(jax.ShapeDtypeStruct(shape, jnp.float32)) for shape in shapes]
     except (IndexError, ValueError) as error:
@@ -115,7 +140,7 @@ def _check_elementwise(fn: Callable[[Array], Array]) -> None:
     if (
         tuple(aval.shape for traced in traces for aval in traced.out_avals) != shapes
         or numbers[0] != numbers[1]
-        or not {1, _PROBE}.isdisjoint(along)
+        or not {1, _PROBE_LENGTH}.isdisjoint(along)
         or any(eqn.primitive.name == "random_bits" for eqn in _equations(traces[1]))
     ):
         raise refusal
@@ -154,7 +179,7 @@ def _elementwise(fn: Callable[[Array], Array], q: QTensor, out: QParams | None, 
 
 @compiled
 def _softmax(q: QTensor, where: Array | None, out: QParams | None, *, axes: Shape, open_zero_point: bool) -> Any:
-    # Between barriers, its sum is taken in the same order whatever surrounds it.
+    # The barriers keep the order of the softmax's sum independent of the surrounding ops.
     x = lax.optimization_barrier(real(q))
     value = lax.optimization_barrier(
         jax.nn.softmax(x, axes, None if where is None else jnp.broadcast_to(where, x.shape))

@@ -26,13 +26,16 @@ Activation: TypeAlias = Callable[[Array], Array]
 @dataclasses.dataclass(frozen=True)
 class Epilogue:
     bias: Any
-    activation: Any  # a pytree, so that a module's arrays are traced
+    activation: Any  # This is a pytree, so that a module's arrays are traced.
     out: QParams | None
-    float_type: Any = dataclasses.field(metadata={"static": True})  # of a result with no grid
+    float_type: Any = dataclasses.field(metadata={"static": True})  # This is the type of a result that has no grid.
     open_zero_point: bool = dataclasses.field(default=False, metadata={"static": True})
 
     def __call__(self, total: Array, channel_axis: int | None = None) -> Any:
-        """`total` is behind a rounding barrier. A vector `bias` runs along `channel_axis`, if given, or broadcasts."""
+        """Apply the bias, the activation and the output grid to `total`, which must come from a rounding barrier.
+
+        A vector `bias` runs along `channel_axis` if that is given, and otherwise broadcasts.
+        """
         if self.bias is not None:
             bias = real(self.bias)
             found = bias.shape
@@ -43,7 +46,7 @@ class Epilogue:
                     f"bias of shape {found} does not fit a result of shape {total.shape}. "
                     "Pass one value per output channel."
                 )
-            # As a constant, the bias could be added to one of the activation's first.
+            # Without the barrier, XLA could first add a constant bias to a constant in the activation.
             total += jnp.expand_dims(lax.optimization_barrier(bias), range(total.ndim - bias.ndim))
         shape = total.shape
         if self.activation is not None:
@@ -64,7 +67,7 @@ def as_factor_operand(value: Any, name: str) -> Any:
 
 
 def as_float_function(fn: Any, name: str) -> Any:
-    """`fn` as a pytree."""
+    """Check that `fn` is a float function, and return it as a pytree."""
     if not callable(fn) or str(getattr(fn, "__module__", "")).startswith("jaxq."):
         raise TypeError(f"{name} must be a float function such as jax.nn.relu, got {fn!r}.")
     return jax.tree_util.Partial(fn) if any(map(callable, jax.tree.leaves(fn))) else fn
@@ -88,7 +91,10 @@ def as_epilogue(
 
 
 def with_gradient_of(float_reference: Callable[..., Array], value: Array, a: Any, b: Any, *others: Array) -> Array:
-    """`value`, with the gradient of `float_reference` on the real operands. A frozen one waits for it as codes."""
+    """Return `value`, with the gradient of `float_reference` applied to the operands' real values.
+
+    A frozen QTensor is saved for the backward pass as codes, and is only dequantized there.
+    """
     kept = (x if isinstance(x, QTensor) and grad_carrier_of(x) is None else real(x) for x in (a, b))
     return lazy_straight_through(
         value, lambda *kept: float_reference(*(real(x) if isinstance(x, QTensor) else x for x in kept)), *kept, *others
@@ -96,5 +102,5 @@ def with_gradient_of(float_reference: Callable[..., Array], value: Array, a: Any
 
 
 def as_float(x: Any) -> Any:
-    """A plain operand in the float type that kernels take; a QTensor as it is."""
+    """Convert a plain operand to a float type that the kernels take. A QTensor is returned as it is."""
     return x if isinstance(x, QTensor) or x.dtype in (jnp.bfloat16, jnp.float16) else real(x)

@@ -13,7 +13,16 @@ from jaxq.core.element import element_of
 from jaxq.core.granularity import Granularity, as_granularity, blocks_from_end
 from jaxq.core.grid import Grid
 from jaxq.core.jit import compiled
-from jaxq.core.qtensor import QTensor, assemble, grad_carrier_of, grid_of
+from jaxq.core.qtensor import (
+    QTensor,
+    assemble,
+    describe_grid,
+    grad_carrier_of,
+    grid_of,
+    transforms_of,
+    with_transforms,
+    without_transforms,
+)
 from jaxq.core.qtype import QType, QTypeLike, as_qtype, qint4
 from jaxq.core.real import integer_parts
 from jaxq.core.rounding import widen
@@ -29,23 +38,27 @@ def quantize_blockwise_expansion(
     dtype: QTypeLike = qint4,
     multiplier_bits: int = 4,
 ) -> QTensor:
-    """Low-bit codes, a multiplier from 1 to `2**multiplier_bits` per block, and a float scale per channel.
+    """Quantize to low-bit codes with an integer multiplier per block and a float scale per channel.
 
-    This is Qualcomm's LPBQ. Block scales are min-max, and codes are rounded against the final two-level
-    scale.
+    This is Qualcomm's LPBQ. Block scales are min-max, and codes are rounded against the final two-level scale.
 
     Args:
         x: The weights.
         axis: The output-channel axis.
-        block_size: Maps the input-channel axis to a size, such as `{2: 32}` for an HWIO kernel. For a matrix,
-            the size alone will do. Other axes share a block's multiplier.
-        dtype: A signed type.
-        multiplier_bits: With the bits of `dtype`, 16 at most.
+        block_size: Maps the input-channel axis to a size, such as `{2: 32}` for an HWIO kernel. For a matrix, the size
+            alone is enough. Other axes share a block's multiplier.
+        dtype: The type of the codes, which must be a signed integer type.
+        multiplier_bits: Multipliers run from 1 to `2**multiplier_bits`. These bits and those of `dtype` must add up to
+            at most 16.
 
-    >>> w = jnp.array([[7.0, -3.0, 0.875, 0.25]])
-    >>> q = jaxq.quantize_blockwise_expansion(w, axis=0, block_size={1: 2})
-    >>> q.int_repr.tolist(), jaxq.expand(q).int_repr.tolist()
-    ([[7, -3, 7, 2]], [[112, -48, 14, 4]])
+    Returns:
+        A QTensor with two levels of scales, which `expand` turns into a per-channel tensor.
+
+    Examples:
+        >>> w = jnp.array([[7.0, -3.0, 0.875, 0.25]])
+        >>> q = jaxq.quantize_blockwise_expansion(w, axis=0, block_size={1: 2})
+        >>> q.int_repr.tolist(), jaxq.expand(q).int_repr.tolist()
+        ([[7, -3, 7, 2]], [[112, -48, 14, 4]])
     """
     weights, qtype = checks.as_array(x, "x"), as_qtype(dtype)
     (axis,) = checks.as_axes(checks.as_int(axis, "axis"), weights.ndim)
@@ -57,7 +70,7 @@ def quantize_blockwise_expansion(
             "Write {2: 32} for an HWIO kernel, or {1: 32} for OIHW."
         )
     named, bits = as_granularity(axis, block_size), checks.as_int(multiplier_bits, "multiplier_bits")
-    IntegerMultipliers(bits).expanded_type(qtype)  # raises if there is none
+    IntegerMultipliers(bits).expanded_type(qtype)  # This raises if no type can hold the expanded codes.
     return _quantize(weights, named=named, dtype=qtype, bits=bits)
 
 
@@ -72,13 +85,23 @@ def _quantize(x: Array, *, named: Granularity, dtype: QType, bits: int) -> QTens
 
 
 def expand(q: QTensor) -> QTensor:
-    """The per-channel int8 or int16 tensor with the same values as a blockwise expansion."""
-    if not grid_of(as_qtensor(q)).is_expansion:
+    """Multiply the codes of a blockwise expansion by their multipliers.
+
+    Args:
+        q: A tensor made by `quantize_blockwise_expansion`.
+
+    Returns:
+        The per-channel int8 or int16 QTensor with the same values.
+
+    Raises:
+        ValueError: If `q` is not a blockwise expansion.
+    """
+    if not grid_of(without_transforms(as_qtensor(q))).is_expansion:
         raise ValueError(
-            f"q is {grid_of(q).describe()}, with no multipliers to expand. "
+            f"q is {describe_grid(q)}, with no multipliers to expand. "
             "Make it with quantize_blockwise_expansion, or use requantize."
         )
-    return _expand(q)
+    return with_transforms(_expand(without_transforms(q)), transforms_of(q))
 
 
 @compiled

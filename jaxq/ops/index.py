@@ -1,4 +1,4 @@
-"""Reading a NumPy index."""
+"""Parsing a NumPy index."""
 
 import itertools
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ from jaxq.core import checks
 from jaxq.core.granularity import Shape, block_count
 from jaxq.core.sizes import is_symbolic
 
-# In a static index, which holds a Span for each slice, this stands for the next index array.
+# The static part of an index holds a Span for each slice, and this marker for each index array.
 ARRAY = "array"
 
 
@@ -23,7 +23,7 @@ class Span(NamedTuple):
     step: int
     length: int
     is_whole: bool
-    bounds: tuple[Any, Any, Any]  # as they were given
+    bounds: tuple[Any, Any, Any]  # These are the start, stop and step to build the `slice` from.
 
     @classmethod
     def of(cls, given: slice, length: int) -> "Span":
@@ -44,7 +44,7 @@ class Span(NamedTuple):
 
 
 def parse_index(index: Any, shape: Shape) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-    """The index's static part, and its arrays."""
+    """Split an index into its static part and its arrays."""
     static: list[Any] = []
     arrays, lengths = [], iter(shape)
     for entry in _entries(index, shape):
@@ -65,7 +65,10 @@ def parse_index(index: Any, shape: Shape) -> tuple[tuple[Any, ...], tuple[Any, .
 
 
 def _entries(index: Any, shape: Shape) -> list[Any]:
-    """A slice or an integer array for every axis, between any `None` and an `...` that stands for no axis."""
+    """Normalize an index to a slice or an integer array for every axis.
+
+    Any `None` is kept in place, and so is an `...` that stands for no axis.
+    """
     given: list[Any] = [
         e if e is None or e is ... or isinstance(e, slice) else checks.as_array(e, "index", range_checked=True)
         for e in (index if isinstance(index, tuple) else (index,))
@@ -81,7 +84,7 @@ def _entries(index: Any, shape: Shape) -> list[Any]:
             entries += [slice(None)] * (len(shape) - used) or [...]
         elif not hasattr(entry, "dtype") or jnp.issubdtype(entry.dtype, jnp.integer):
             entries.append(entry)
-        elif not entry.size and entry.dtype != bool:  # q[[]]
+        elif not entry.size and entry.dtype != bool:  # An empty list, as in q[[]], converts to a float array.
             entries.append(entry.astype(np.int32))
         else:
             axis = sum(e is not None and e is not ... for e in entries)
@@ -96,11 +99,11 @@ def _entries(index: Any, shape: Shape) -> list[Any]:
 
 
 def result_axes(static: tuple[Any, ...], array_rank: int) -> list[Any]:
-    """For each axis of the result, the sliced axis that it was, or `ARRAY`, or None for a new one."""
+    """List where each axis of the result comes from: a sliced axis, `ARRAY` for index arrays, or None if it is new."""
     axes = itertools.count()
     placed = [entry if entry is None or entry is ... else next(axes) for entry in static]
     spots = [i for i, entry in enumerate(static) if entry == ARRAY]
-    # As in NumPy, adjacent index arrays put their axes in place, and others put them first.
+    # As in NumPy, the axes of adjacent index arrays stay in place, and those of separated ones come first.
     at = spots[0] if spots and spots[-1] - spots[0] < len(spots) else 0
     others = [(i < at, axis) for i, axis in enumerate(placed) if i not in spots and axis is not ...]
     return [a for before, a in others if before] + [ARRAY] * array_rank + [a for before, a in others if not before]

@@ -17,11 +17,10 @@ from jaxq.core.element import saturate
 from jaxq.core.granularity import block_count, block_sizes, blocks_from_end
 from jaxq.core.jit import compiled
 from jaxq.core.packing import Packing
-from jaxq.core.qtensor import QTensor, as_sorted, grid_of, order_of, packing_of, with_order, without_order
+from jaxq.core.qtensor import QTensor, as_plain, as_sorted, grid_of, order_of, packing_of, transforms_of, with_order
 from jaxq.core.sizes import is_symbolic
-from jaxq.ops.hints import explained
 from jaxq.ops.index import ARRAY, Span, parse_index, result_axes
-from jaxq.ops.shape import moved
+from jaxq.ops.shape import moved, moved_with_transforms
 from jaxq.ops.sharding import with_result_axes
 
 
@@ -30,12 +29,20 @@ def getitem(q: QTensor, index: Any) -> QTensor:
     return _getitem(q, arrays, static=static)
 
 
-@explained
 def split(q: QTensor, indices_or_sections: int | Sequence[int], axis: int = 0) -> list[QTensor]:
-    """`jnp.split`: so many equal parts, or the parts between these indices. Each keeps its own scales.
+    """Split a tensor into parts along an axis, as `jnp.split` does.
 
-    >>> [part.shape for part in jaxq.split(jaxq.quantize(jnp.ones((2, 6))), 3, axis=1)]
-    [(2, 2), (2, 2), (2, 2)]
+    Args:
+        q: The tensor to split.
+        indices_or_sections: The number of equal parts, or the indices at which to cut.
+        axis: The axis to split.
+
+    Returns:
+        A list of QTensors, each of which keeps its own scales.
+
+    Examples:
+        >>> [part.shape for part in jaxq.split(jaxq.quantize(jnp.ones((2, 6))), 3, axis=1)]
+        [(2, 2), (2, 2), (2, 2)]
     """
     (axis,) = checks.as_axes(checks.as_int(axis, "axis"), as_qtensor(q).ndim)
     length, given = q.shape[axis], indices_or_sections
@@ -53,7 +60,7 @@ def split(q: QTensor, indices_or_sections: int | Sequence[int], axis: int = 0) -
 
 
 def _take(x: Array, per_axis: dict[int, Any], static: tuple[Any, ...], placed: list[Any]) -> Array:
-    """`x` indexed as `static` says, with a slice or an array from `per_axis` for each axis."""
+    """Index `x` as `static` describes, taking the slice or array for each axis from `per_axis`."""
     arrays = {axis: entry for axis, entry in per_axis.items() if not isinstance(entry, slice)}
 
     def take(x: Array, *picks: Array) -> Array:
@@ -74,6 +81,8 @@ def _take(x: Array, per_axis: dict[int, Any], static: tuple[Any, ...], placed: l
 
 @compiled
 def _getitem(q: QTensor, arrays: tuple[Array, ...], *, static: tuple[Any, ...]) -> QTensor:
+    if transforms_of(q):
+        return moved_with_transforms(lambda q: _getitem(q, arrays, static=static), q)
     entries = [entry for entry in static if entry is not None and entry is not ...]
     spans = {axis: entry for axis, entry in enumerate(entries) if entry != ARRAY}
     # As in JAX, an index on the device is clamped. Doing it here keeps codes and scales together.
@@ -86,7 +95,7 @@ def _getitem(q: QTensor, arrays: tuple[Array, ...], *, static: tuple[Any, ...]) 
 
     order = order_of(q)
     if order is not None and not (order.axis + q.ndim in spans and spans[order.axis + q.ndim].is_whole):
-        q, order = without_order(q), None
+        q, order = as_plain(q), None
     q = as_sorted(q)
 
     # A slice that starts inside a block or skips values gets one scale per index.

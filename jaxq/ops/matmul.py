@@ -15,13 +15,11 @@ from jaxq.core.real import real
 from jaxq.core.rounding import rounding_barrier
 from jaxq.ops.dot_lowering import Dimensions, contract, free_axes
 from jaxq.ops.epilogue import Activation, Epilogue, as_epilogue, as_factor_operand, as_float, with_gradient_of
-from jaxq.ops.hints import explained
 from jaxq.ops.shape import untransposed
 from jaxq.ops.sharding import with_result_axes
 from jaxq.ops.subscripts import Labels, parse
 
 
-@explained
 def matmul(
     a: Operand,
     b: Operand,
@@ -33,16 +31,32 @@ def matmul(
     out_dtype: QTypeLike | None = None,
     preferred_element_type: DTypeLike | None = None,
 ) -> Any:
-    """`activation(a @ b + bias)`: a QTensor on the output grid or, with none, float32.
+    """Compute the matrix product `activation(a @ b + bias)`.
 
-    Two QTensors of up to 16 bits multiply as integers, and the sum never wraps. A float operand with a
-    quantized one is weight-only. `bias` is float or a QTensor, and `activation` is a float function.
-    `preferred_element_type` is another type for a float result, such as bfloat16. It is rounded to it last.
+    Two integer QTensors of up to 16 bits multiply as integers, and the sum never wraps. If their float scales vary
+    along the contracted axis, the sum is taken in float32. A float operand with a quantized one is a weight-only
+    product.
 
-    >>> a = jaxq.QTensor(jnp.array([[250, 250]], jnp.uint8), 1.0)
-    >>> b = jaxq.QTensor(jnp.array([[120], [120]], jnp.int8), 1.0)
-    >>> jaxq.matmul(a, b).tolist()
-    [[60000.0]]
+    Args:
+        a: The left operand, a QTensor or an array of shape `[..., M, K]` or `[K]`.
+        b: The right operand, a QTensor or an array of shape `[..., K, N]` or `[K]`.
+        out_scale: The scale of the result, or a `QParams`. If None, the result is not quantized.
+        out_zero_point: The zero point of the result. Defaults to 0, or to the lowest code if `activation` is never
+            negative.
+        bias: Floats or a QTensor to add to the product.
+        activation: A float function, such as `jax.nn.relu`, that is applied after the bias.
+        out_dtype: The type of the result's codes. Defaults to that of the first quantized operand, or `qint8`.
+        preferred_element_type: The type of a float result, such as bfloat16. The result is rounded to it last. Defaults
+            to float32, and cannot be combined with `out_scale`.
+
+    Returns:
+        A QTensor on the output grid, or a float array if there is no `out_scale`.
+
+    Examples:
+        >>> a = jaxq.QTensor(jnp.array([[250, 250]], jnp.uint8), 1.0)
+        >>> b = jaxq.QTensor(jnp.array([[120], [120]], jnp.int8), 1.0)
+        >>> jaxq.matmul(a, b).tolist()
+        [[60000.0]]
     """
     left, right = as_factor_operand(a, "a"), as_factor_operand(b, "b")
     if not (left.ndim and right.ndim) or left.shape[-1] != right.shape[-min(right.ndim, 2)]:
@@ -68,11 +82,30 @@ def dot_general(
     out_dtype: QTypeLike | None = None,
     preferred_element_type: DTypeLike | None = None,
 ) -> Any:
-    """`lax.dot_general`, with the operands and the other arguments of `matmul`.
+    """Contract two operands along the given axes, as `lax.dot_general` does.
 
-    >>> w = jaxq.quantize(jnp.ones((3, 2)), 0.5)
-    >>> jaxq.dot_general(jnp.ones((1, 2)), w, (((1,), (1,)), ((), ()))).tolist()
-    [[2.0, 2.0, 2.0]]
+    Quantized and float operands are multiplied as in `matmul`.
+
+    Args:
+        a: The left operand, a QTensor or an array.
+        b: The right operand, a QTensor or an array.
+        dimension_numbers: The axes, as `((a_contracted, b_contracted), (a_batch, b_batch))`.
+        out_scale: The scale of the result, or a `QParams`. If None, the result is not quantized.
+        out_zero_point: The zero point of the result. Defaults to 0, or to the lowest code if `activation` is never
+            negative.
+        bias: Floats or a QTensor to add to the product.
+        activation: A float function, such as `jax.nn.relu`, that is applied after the bias.
+        out_dtype: The type of the result's codes. Defaults to that of the first quantized operand, or `qint8`.
+        preferred_element_type: The type of a float result, such as bfloat16. The result is rounded to it last. Defaults
+            to float32, and cannot be combined with `out_scale`.
+
+    Returns:
+        A QTensor on the output grid, or a float array if there is no `out_scale`.
+
+    Examples:
+        >>> w = jaxq.quantize(jnp.ones((3, 2)), 0.5)
+        >>> jaxq.dot_general(jnp.ones((1, 2)), w, (((1,), (1,)), ((), ()))).tolist()
+        [[2.0, 2.0, 2.0]]
     """
     left, right = as_factor_operand(a, "a"), as_factor_operand(b, "b")
     try:
@@ -110,11 +143,30 @@ def einsum(
     out_dtype: QTypeLike | None = None,
     preferred_element_type: DTypeLike | None = None,
 ) -> Any:
-    """`jnp.einsum` of two operands, with the other arguments of `matmul`.
+    """Contract two operands as the subscripts describe, as `jnp.einsum` does.
 
-    >>> w = jaxq.quantize(jnp.ones((3, 2)), 0.5)
-    >>> jaxq.einsum("bk,nk->bn", jnp.ones((1, 2)), w).tolist()
-    [[2.0, 2.0, 2.0]]
+    Quantized and float operands are multiplied as in `matmul`.
+
+    Args:
+        subscripts: The subscripts for exactly two operands, such as `"bk,kn->bn"`.
+        a: The left operand, a QTensor or an array.
+        b: The right operand, a QTensor or an array.
+        out_scale: The scale of the result, or a `QParams`. If None, the result is not quantized.
+        out_zero_point: The zero point of the result. Defaults to 0, or to the lowest code if `activation` is never
+            negative.
+        bias: Floats or a QTensor to add to the product.
+        activation: A float function, such as `jax.nn.relu`, that is applied after the bias.
+        out_dtype: The type of the result's codes. Defaults to that of the first quantized operand, or `qint8`.
+        preferred_element_type: The type of a float result, such as bfloat16. The result is rounded to it last. Defaults
+            to float32, and cannot be combined with `out_scale`.
+
+    Returns:
+        A QTensor on the output grid, or a float array if there is no `out_scale`.
+
+    Examples:
+        >>> w = jaxq.quantize(jnp.ones((3, 2)), 0.5)
+        >>> jaxq.einsum("bk,nk->bn", jnp.ones((1, 2)), w).tolist()
+        [[2.0, 2.0, 2.0]]
     """
     if not isinstance(subscripts, str):
         raise TypeError(f"subscripts must be a string such as 'bk,kn->bn', got {type(subscripts).__name__}.")
@@ -143,7 +195,7 @@ def _contract_labelled(a: Any, b: Any, epilogue: Epilogue, labels: Labels) -> An
 
 
 def _without_repeats(x: Any, labels: list[Any]) -> tuple[Any, list[Any]]:
-    """The diagonal, where a label stands twice."""
+    """Take the diagonal of the axes that have the same label."""
     distinct = list(dict.fromkeys(labels))
     if distinct == labels:
         return x, labels
@@ -158,7 +210,7 @@ def _einsum(a: Any, b: Any, epilogue: Epilogue, *, named: Labels) -> Any:
     lengths = {label: n for label, n in zip(a_labels + b_labels, a.shape + b.shape) if n != 1}
 
     def prepared(x: Any, labels: list[Any]) -> tuple[Any, list[Any]]:
-        # An axis of 1 that broadcasts is no axis at all.
+        # An axis of length 1 that only broadcasts is dropped.
         x, labels = _without_repeats(x, labels)
         kept = [axis for axis, label in enumerate(labels) if x.shape[axis] == lengths.get(label, 1)]
         if len(kept) < x.ndim:

@@ -14,21 +14,26 @@ from jaxq.core.jit import compiled
 from jaxq.core.qtensor import QTensor, assemble, codes_of, grid_of
 from jaxq.core.real import real
 from jaxq.core.sizes import at_most
-from jaxq.ops.hints import explained
 from jaxq.ops.sharding import with_result_axes
 
 _MODES = "constant", "edge", "reflect", "symmetric", "wrap"
 
 
-@explained
 def pad(q: QTensor, pad_width: Any, mode: str = "constant") -> QTensor:
-    """`jnp.pad`, which rounds nothing. `"constant"` pads with real zero, on the grid of the nearest values.
+    """Pad a tensor as `jnp.pad` does, without rounding any value.
 
-    `pad_width` is a number, one `(low, high)`, or a pair for every axis. `mode` may also be `"edge"`, `"reflect"`,
-    `"symmetric"` or `"wrap"`, which repeat values with their scales.
+    Args:
+        q: The tensor to pad.
+        pad_width: A number, one `(low, high)` pair, or a pair for every axis. Widths must not be negative.
+        mode: `"constant"` pads with real zero, on the grid of the nearest values. `"edge"`, `"reflect"`, `"symmetric"`
+            and `"wrap"` repeat values together with their scales.
 
-    >>> jaxq.pad(jaxq.QTensor(jnp.array([5, 7], jnp.uint8), 0.5, 3), 1).int_repr.tolist()
-    [3, 5, 7, 3]
+    Returns:
+        The padded QTensor.
+
+    Examples:
+        >>> jaxq.pad(jaxq.QTensor(jnp.array([5, 7], jnp.uint8), 0.5, 3), 1).int_repr.tolist()
+        [3, 5, 7, 3]
     """
     if not isinstance(mode, str) or mode not in _MODES:
         raise ValueError(
@@ -48,7 +53,7 @@ def pad(q: QTensor, pad_width: Any, mode: str = "constant") -> QTensor:
 
 
 def _padded(x: Array, widths: Sequence[Shape], mode: str) -> Array:
-    """On an explicit mesh, the axes that are not padded keep their sharding."""
+    """Pad `x`. On an explicit mesh, the axes that are not padded keep their sharding."""
     sources = [[(0, axis)] if pair == (0, 0) else [] for axis, pair in enumerate(widths)]
     return with_result_axes(lambda x: jnp.pad(x, widths, mode), (x,), sources)
 
@@ -56,7 +61,8 @@ def _padded(x: Array, widths: Sequence[Shape], mode: str) -> Array:
 @compiled
 def _pad(q: QTensor, *, widths: tuple[Shape, ...], mode: str) -> QTensor:
     float_reference = _padded(real(q), widths, mode)
-    # Zeros may fill a block up, or come before it in whole blocks. Other padding needs a scale per index.
+    # Blocks are kept if zeros are added after the data, or before it in whole blocks. Any other padding needs a scale
+    # per index.
     sizes = block_sizes(grid_of(q).blocks, q.ndim)
     cut = (i for i, pair in enumerate(widths) if pair != (0, 0) and (mode != "constant" or pair[0] % sizes[i] != 0))
     grid = grid_of(q).spread(q.shape, tuple(cut))
@@ -77,4 +83,5 @@ def _pad(q: QTensor, *, widths: tuple[Shape, ...], mode: str) -> QTensor:
     before, after = (
         g.element.zero_code(g.spread(x.shape).zero_point) for g, x in ((grid, q), (padded, float_reference))
     )
-    return assemble(_padded(codes - before, widths, mode) + after, padded, float_reference)  # wraps there and back
+    # The subtraction may wrap around, but the addition then undoes it.
+    return assemble(_padded(codes - before, widths, mode) + after, padded, float_reference)

@@ -1,4 +1,4 @@
-"""Pools and means. Without an output grid they keep the tensor's."""
+"""Pools and means. Without an output grid, the result keeps the grid of the input."""
 
 import functools
 import math
@@ -23,30 +23,37 @@ from jaxq.core.sizes import at_most
 from jaxq.core.ste import from_real
 from jaxq.kernels.sliding import Window
 from jaxq.ops.average import Ties, average, checked_ties, shared_grid
-from jaxq.ops.hints import explained
 from jaxq.ops.window_arguments import Padding, Sizes, as_window
 
 
-@explained
 def max_pool(
     q: QTensor, window: Sizes, strides: Sizes | None = None, padding: Padding = "VALID", *, ceil_mode: bool = False
 ) -> QTensor:
-    """The highest value in each window.
+    """Take the highest value in each window.
 
-    `q` is `[batch, *space, channels]`. `window` is an int for all spatial axes, a tuple for the axes before the
-    last, or a tuple for every axis, such as `(1, 1, 2, 2)` for channels first. `strides` defaults to the window,
-    as in PyTorch (Flax's default is 1). `padding` is as in `conv`. With `ceil_mode`, a last window that
-    hangs over the edge is kept, as in PyTorch.
+    Args:
+        q: The input, of shape `[batch, *space, channels]`.
+        window: An int for all spatial axes, a tuple for the axes before the last, or a tuple for every axis, such as
+            `(1, 1, 2, 2)` for channels first.
+        strides: The steps between windows. Defaults to `window`, as in PyTorch (Flax's default is 1).
+        padding: The padding, in any form that `conv` takes. It must be smaller than the window.
+        ceil_mode: Whether to keep a last window that hangs over the edge, as in PyTorch.
 
-    >>> q = jaxq.QTensor(jnp.array([[[1], [3], [2], [0]]], jnp.int8), 1.0)
-    >>> jaxq.max_pool(q, 2).int_repr.tolist()
-    [[[3], [2]]]
+    Returns:
+        A QTensor on the grid of `q`.
+
+    Raises:
+        ValueError: If the grid of `q` varies along a pooled axis.
+
+    Examples:
+        >>> q = jaxq.QTensor(jnp.array([[[1], [3], [2], [0]]], jnp.int8), 1.0)
+        >>> jaxq.max_pool(q, 2).int_repr.tolist()
+        [[[3], [2]]]
     """
     pool = _as_pool_window(as_qtensor(q).shape, window, strides, padding)
     return _max_pool(q, window=_with_last_window(q.shape, pool) if ceil_mode else pool)
 
 
-@explained
 def avg_pool(
     q: QTensor,
     window: Sizes,
@@ -60,14 +67,35 @@ def avg_pool(
     out_zero_point: ArrayLike | None = None,
     out_dtype: QTypeLike | None = None,
 ) -> QTensor:
-    """The mean of each window, with the arguments of `max_pool`. Padding is real zero.
+    """Take the mean of each window.
 
-    What hangs over the edge under `ceil_mode` is no padding, and never counts. A mean halfway between two codes goes
-    to the even one. With `ties="away"` it goes away from zero, which gives the codes of a full-integer plan.
+    The input is padded with real zero. The part of a window that hangs over the edge under `ceil_mode` is not padding,
+    and never counts towards the mean.
 
-    >>> q = jaxq.QTensor(jnp.array([[[1], [3], [2], [0]]], jnp.int8), 1.0)
-    >>> jaxq.avg_pool(q, 2).int_repr.tolist()
-    [[[2], [1]]]
+    Args:
+        q: The input, of shape `[batch, *space, channels]`.
+        window: An int for all spatial axes, a tuple for the axes before the last, or a tuple for every axis, such as
+            `(1, 1, 2, 2)` for channels first.
+        strides: The steps between windows. Defaults to `window`, as in PyTorch (Flax's default is 1).
+        padding: The padding, in any form that `conv` takes. It must be smaller than the window.
+        ceil_mode: Whether to keep a last window that hangs over the edge, as in PyTorch.
+        count_include_pad: Whether the padding counts towards the number of values in a window.
+        ties: How to round a result halfway between two codes. `"even"` picks the even code, and `"away"` rounds away
+            from zero, which gives the codes of a full-integer plan.
+        out_scale: The scale of the result, or a `QParams`. If None, the result keeps the grid of `q`.
+        out_zero_point: The zero point of the result. Defaults to 0.
+        out_dtype: The type of the result's codes. Defaults to that of `q`.
+
+    Returns:
+        A QTensor on the output grid, or on the grid of `q` if there is no `out_scale`.
+
+    Raises:
+        ValueError: If there is no `out_scale` and the grid of `q` varies along a pooled axis.
+
+    Examples:
+        >>> q = jaxq.QTensor(jnp.array([[[1], [3], [2], [0]]], jnp.int8), 1.0)
+        >>> jaxq.avg_pool(q, 2).int_repr.tolist()
+        [[[2], [1]]]
     """
     out = output_qparams(out_scale, out_zero_point, out_dtype, as_qtensor(q))
     pool = _as_pool_window(q.shape, window, strides, padding)
@@ -75,7 +103,6 @@ def avg_pool(
     return _avg_pool(q, out, window=pool, ties=checked_ties(ties, q, out), **options)
 
 
-@explained
 def mean(
     q: QTensor,
     axis: Axis = None,
@@ -85,10 +112,27 @@ def mean(
     out_zero_point: ArrayLike | None = None,
     out_dtype: QTypeLike | None = None,
 ) -> QTensor:
-    """The mean over `axis`, or over all values. The mean of nothing is zero.
+    """Take the mean over some axes, or over all values.
 
-    >>> jaxq.mean(jaxq.QTensor(jnp.array([1, 3], jnp.int8), 1.0)).int_repr.tolist()
-    2
+    The mean of no values is zero.
+
+    Args:
+        q: The input.
+        axis: The axis or axes to average over. None means all of them.
+        keepdims: Whether to keep those axes, with length 1.
+        out_scale: The scale of the result, or a `QParams`. If None, the result keeps the grid of `q`.
+        out_zero_point: The zero point of the result. Defaults to 0.
+        out_dtype: The type of the result's codes. Defaults to that of `q`.
+
+    Returns:
+        A QTensor on the output grid, or on the grid of `q` if there is no `out_scale`.
+
+    Raises:
+        ValueError: If there is no `out_scale` and the grid of `q` varies along `axis`.
+
+    Examples:
+        >>> jaxq.mean(jaxq.QTensor(jnp.array([1, 3], jnp.int8), 1.0)).int_repr.tolist()
+        2
     """
     out = output_qparams(out_scale, out_zero_point, out_dtype, as_qtensor(q))
     axes = tuple(range(q.ndim)) if axis is None else checks.as_axes(axis, q.ndim)
@@ -96,7 +140,7 @@ def mean(
 
 
 def _as_pool_window(shape: Shape, size: Any, strides: Any, padding: Any) -> Window:
-    """A window over every axis."""
+    """Check a pool's arguments, and extend its window to every axis."""
     count = len(size) if isinstance(size, tuple | list) else len(shape) - 2
     if not 1 <= count <= len(shape):
         raise ValueError(
@@ -104,7 +148,7 @@ def _as_pool_window(shape: Shape, size: Any, strides: Any, padding: Any) -> Wind
         )
     after = int(count < len(shape))
     before = len(shape) - count - after
-    if not after:  # one number is meant for the pooled axes, not for the batch and the channels
+    if not after:  # A single stride or padding applies to the pooled axes, and not to the batch and the channels.
         pooled = [n > 1 for n in checks.as_ints(size, "window")]
         if strides is not None and len(given := checks.as_ints(strides, "strides")) == 1 < count:
             strides = [given[0] if is_pooled else 1 for is_pooled in pooled]
@@ -118,7 +162,7 @@ def _as_pool_window(shape: Shape, size: Any, strides: Any, padding: Any) -> Wind
 
 
 def _with_last_window(shape: Shape, window: Window) -> Window:
-    """More padding at the high end, for a last window that starts before the data ends."""
+    """Add padding at the high end, to fit a last window that starts before the data ends."""
     padding = []
     for length, size, stride, (low, high) in zip(shape, *window[:3]):
         last = min_dim(block_count(length + low + high - size, stride), (length + low - 1) // stride)

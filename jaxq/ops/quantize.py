@@ -1,4 +1,4 @@
-"""Between floats and codes."""
+"""Conversions between floats and codes."""
 
 from typing import Any
 
@@ -19,10 +19,8 @@ from jaxq.core.qtype import QType, QTypeLike, qint8
 from jaxq.core.real import real
 from jaxq.core.rounding import widen
 from jaxq.core.ste import from_real
-from jaxq.ops.hints import explained
 
 
-@explained
 def quantize(
     x: ArrayLike,
     scale: Scale | None = None,
@@ -33,19 +31,32 @@ def quantize(
     block_size: BlockSize = None,
     scale_dtype: DTypeLike | None = None,
 ) -> QTensor:
-    """`clamp(rne(x / scale) + zero_point)`. Infinities saturate, and NaN gives the zero point.
+    """Round floats to the codes of a grid.
 
-    For a float type it is the nearest value to `x / scale`, which saturates too. Float8 keeps NaN.
+    For an integer type the codes are `clamp(rne(x / scale) + zero_point)`, where `rne` rounds to the nearest integer
+    with ties to even. Infinities saturate, and NaN gives the zero point.
 
-    With no `scale` the grid is min-max. `scale` may be a `QParams`, and the other arguments are as there.
+    For a float type a code is that of the value nearest to `x / scale`, which saturates too. Float8 keeps NaN.
 
-    >>> jaxq.quantize(jnp.array([0.25, 0.75, 200.0]), 0.5, 3, jaxq.quint8).int_repr.tolist()
-    [3, 5, 255]
+    Args:
+        x: The values to quantize.
+        scale: A scalar, an array of scales, or a `QParams`. If None, the grid is the min-max grid of `x`.
+        zero_point: The code of real zero. Defaults to 0, and needs a `scale`.
+        dtype: The type of the codes. Defaults to `qint8`.
+        axis: The axis or axes with one scale per index.
+        block_size: Maps an axis to a size, for one scale per block. The last block may be short.
+        scale_dtype: The type in which the scales are stored, as in `QParams`. Defaults to float32.
+
+    Returns:
+        A QTensor with the shape of `x`.
+
+    Examples:
+        >>> jaxq.quantize(jnp.array([0.25, 0.75, 200.0]), 0.5, 3, jaxq.quint8).int_repr.tolist()
+        [3, 5, 255]
     """
     return _quantize(*_arguments(x, scale, zero_point, dtype, axis, block_size, scale_dtype), own_range=scale is None)
 
 
-@explained
 def fake_quantize(
     x: ArrayLike,
     scale: Scale | None = None,
@@ -56,38 +67,80 @@ def fake_quantize(
     block_size: BlockSize = None,
     scale_dtype: DTypeLike | None = None,
 ) -> Array:
-    """`dequantize(quantize(x, ...))`, in the float type of `x`.
+    """Round floats to the values of a grid, as `dequantize(quantize(x, ...))` does.
 
-    >>> jaxq.fake_quantize(jnp.array([0.3, 0.9]), 0.5).tolist()
-    [0.5, 1.0]
+    Args:
+        x: The values to quantize.
+        scale: A scalar, an array of scales, or a `QParams`. If None, the grid is the min-max grid of `x`.
+        zero_point: The code of real zero. Defaults to 0, and needs a `scale`.
+        dtype: The type of the codes. Defaults to `qint8`.
+        axis: The axis or axes with one scale per index.
+        block_size: Maps an axis to a size, for one scale per block. The last block may be short.
+        scale_dtype: The type in which the scales are stored, as in `QParams`. Defaults to float32.
+
+    Returns:
+        An array in the float type of `x`, or in float32 if `x` does not hold floats.
+
+    Examples:
+        >>> jaxq.fake_quantize(jnp.array([0.3, 0.9]), 0.5).tolist()
+        [0.5, 1.0]
     """
     arguments = _arguments(x, scale, zero_point, dtype, axis, block_size, scale_dtype)
     return _fake_quantize(*arguments, own_range=scale is None)
 
 
-@explained
 def quantize_per_tensor(x: ArrayLike, scale: Scale, zero_point: ArrayLike, dtype: QTypeLike = qint8) -> QTensor:
-    """`quantize` with one scale, in PyTorch's argument order."""
+    """Call `quantize` with one scale, taking the arguments in PyTorch's order.
+
+    Args:
+        x: The values to quantize.
+        scale: One scale for the whole tensor.
+        zero_point: The code of real zero.
+        dtype: The type of the codes.
+
+    Returns:
+        A QTensor with the shape of `x`.
+    """
     if not isinstance(scale, QParams) and (found := checks.as_array(scale, "scale")).size != 1:
         raise ValueError(f"scale must be one number, got shape {found.shape}. Use quantize_per_channel.")
     return quantize(x, scale, zero_point, dtype)
 
 
-@explained
 def quantize_per_channel(
     x: ArrayLike, scales: ArrayLike, zero_points: ArrayLike, axis: int, dtype: QTypeLike = qint8
 ) -> QTensor:
-    """`quantize` with one scale per index along `axis`, in PyTorch's argument order."""
+    """Call `quantize` with one scale per channel, taking the arguments in PyTorch's order.
+
+    Args:
+        x: The values to quantize.
+        scales: One scale per index along `axis`.
+        zero_points: One zero point per index along `axis`, or one for all.
+        axis: The channel axis.
+        dtype: The type of the codes.
+
+    Returns:
+        A QTensor with the shape of `x`.
+    """
     if isinstance(axis, QType):
         raise TypeError(f"axis must be an int, got {axis}. Pass the channels' axis ahead of dtype.")
     return quantize(x, scales, zero_points, dtype, axis=checks.as_int(axis, "axis"))
 
 
 def dequantize(q: QTensor, dtype: DTypeLike = jnp.float32) -> Array:
-    """`float32(int_repr - zero_point) * scale`, cast to `dtype`.
+    """Convert a quantized tensor to floats.
 
-    >>> jaxq.dequantize(jaxq.QTensor(jnp.array([5, 1], jnp.uint8), 0.5, 3)).tolist()
-    [1.0, -1.0]
+    The values are `float32(int_repr - zero_point) * scale`, cast to `dtype`.
+
+    Args:
+        q: The tensor to convert.
+        dtype: The float type of the result.
+
+    Returns:
+        An array with the shape of `q`.
+
+    Examples:
+        >>> jaxq.dequantize(jaxq.QTensor(jnp.array([5, 1], jnp.uint8), 0.5, 3)).tolist()
+        [1.0, -1.0]
     """
     return _dequantize(as_qtensor(q), dtype=checks.as_float_type(dtype, "dtype"))
 
@@ -95,10 +148,20 @@ def dequantize(q: QTensor, dtype: DTypeLike = jnp.float32) -> Array:
 def requantize(
     q: QTensor, out_scale: Scale, out_zero_point: ArrayLike | None = None, *, out_dtype: QTypeLike | None = None
 ) -> QTensor:
-    """The values of `q` on another grid.
+    """Round the values of a quantized tensor onto another grid.
 
-    >>> jaxq.requantize(jaxq.quantize(jnp.array([1.0, 3.0]), 0.5), 0.25).int_repr.tolist()
-    [4, 12]
+    Args:
+        q: The input.
+        out_scale: The scale of the result, or a `QParams`.
+        out_zero_point: The zero point of the result. Defaults to 0.
+        out_dtype: The type of the result's codes. Defaults to that of `q`.
+
+    Returns:
+        A QTensor on the output grid.
+
+    Examples:
+        >>> jaxq.requantize(jaxq.quantize(jnp.array([1.0, 3.0]), 0.5), 0.25).int_repr.tolist()
+        [4, 12]
     """
     out = output_qparams(out_scale, out_zero_point, out_dtype, as_qtensor(q))
     if out is None:
@@ -118,11 +181,12 @@ def _arguments(
 
 
 def _from_floats(x: Array, qparams: QParams, own_range: bool) -> QTensor:
-    """`own_range` says that the grid is the min-max of `x`."""
+    """Quantize floats. `own_range` says that the grid is the min-max grid of `x`."""
     q = from_real(widen(x), qparams)
     if not own_range or qparams.dtype.signed or not qparams.dtype.is_integer or grad_carrier_of(q) is None:
         return q
-    # Where an affine zero point lies on a tie, the maximum rounds to one past the last code. It keeps its gradient.
+    # If an affine zero point was rounded from a tie, the maximum can round to one past the last code. It is within the
+    # range, so it must keep its gradient.
     return assemble(codes_of(q), grid_of(q), expecting_floats(jnp.where(counted(x)[1], widen(x), 0)))
 
 

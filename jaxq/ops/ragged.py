@@ -24,14 +24,14 @@ from jaxq.ops.sharding import with_result_axes
 
 
 class ExpertAxes(NamedTuple):
-    """What the axes of a table of experts do. Its inputs are `[rows, *contracted]`, and its results `[rows, *free]`."""
+    """The role of each axis in a table of experts. Inputs are `[rows, *contracted]`, and results `[rows, *free]`."""
 
     experts: Shape
     contracted: Shape
     free: Shape
 
     def matrices(self, table: Array) -> Array:
-        """The table as [E, K, N]."""
+        """Reshape the table to `[E, K, N]`."""
         return table.transpose(sum(self, ())).reshape([math.prod(table.shape[i] for i in part) for part in self])
 
     def float_product(self, x: Array, table: Array, group_sizes: Array, **options: Any) -> Array:
@@ -52,15 +52,33 @@ def ragged_dot(
     out_dtype: QTypeLike | None = None,
     preferred_element_type: DTypeLike | None = None,
 ) -> Any:
-    """`lax.ragged_dot`, with the operands and the other arguments of `matmul`.
+    """Multiply each group of rows by its own expert's matrix, as `lax.ragged_dot` does.
 
-    `x` is `[M, K]` and `w` is `[E, K, N]`. The first `group_sizes[0]` rows are multiplied by `w[0]`, the next by
-    `w[1]`, and so on. Rows that are left over give zeros. Only the experts that have rows are read, one at a time.
-    `bias` broadcasts against the `[M, N]` result, so repeat an expert's own for each of its rows.
+    The first `group_sizes[0]` rows are multiplied by `w[0]`, the next by `w[1]`, and so on. Rows that are left over
+    give a product of zero. Only the experts that have rows are read, one at a time. Quantized and float operands are
+    multiplied as in `matmul`.
 
-    >>> w = jaxq.quantize(jnp.array([[[1.0], [1.0]], [[2.0], [3.0]]]), 0.5)
-    >>> jaxq.ragged_dot(jnp.ones((3, 2)), w, jnp.array([1, 2])).tolist()
-    [[2.0], [5.0], [5.0]]
+    Args:
+        x: The rows, a QTensor or an array of shape `[M, K]`.
+        w: The experts, a QTensor or an array of shape `[E, K, N]`.
+        group_sizes: The number of rows for each expert, as `E` integers that add up to at most `M`.
+        out_scale: The scale of the result, or a `QParams`. If None, the result is not quantized.
+        out_zero_point: The zero point of the result. Defaults to 0, or to the lowest code if `activation` is never
+            negative.
+        bias: Floats or a QTensor to add to the product. It broadcasts against the `[M, N]` result, so repeat an
+            expert's own bias for each of its rows.
+        activation: A float function, such as `jax.nn.relu`, that is applied after the bias.
+        out_dtype: The type of the result's codes. Defaults to that of the first quantized operand, or `qint8`.
+        preferred_element_type: The type of a float result, such as bfloat16. The result is rounded to it last. Defaults
+            to float32, and cannot be combined with `out_scale`.
+
+    Returns:
+        A QTensor on the output grid, or a float array if there is no `out_scale`.
+
+    Examples:
+        >>> w = jaxq.quantize(jnp.array([[[1.0], [1.0]], [[2.0], [3.0]]]), 0.5)
+        >>> jaxq.ragged_dot(jnp.ones((3, 2)), w, jnp.array([1, 2])).tolist()
+        [[2.0], [5.0], [5.0]]
     """
     rows, table = as_factor_operand(x, "x"), as_factor_operand(w, "w")
     if rows.ndim != 2 or table.ndim != 3 or rows.shape[1] != table.shape[1]:
@@ -89,7 +107,7 @@ def _as_group_sizes(given: Any, rows: int, experts: int) -> Array:
 
 
 def expert_product(x: Any, table: Any, group_sizes: Array, axes: ExpertAxes, epilogue: Epilogue) -> Any:
-    """`ragged_dot` of checked operands, for a table of any layout."""
+    """Compute `ragged_dot` of checked operands, for a table of any layout."""
     table, labels = untransposed(table, tuple(range(table.ndim)))
     stored = ExpertAxes(*(tuple(map(labels.index, part)) for part in axes))
     return _expert_product(x, table, group_sizes, epilogue, axes=stored)
@@ -121,11 +139,11 @@ def _tile_by_tile(x: Any, table: Any, group_sizes: Array, axes: ExpertAxes) -> A
         matrix = table[tuple(picked.get(axis, slice(None)) for axis in range(table.ndim))]
         return contract(x[jnp.minimum(first + jnp.arange(size, dtype=jnp.int32), rows - 1)], matrix, dimensions)
 
-    # What a tile writes past its expert's rows, the next one overwrites.
+    # A tile may write past its expert's rows, but the next tile overwrites that part.
     def step(result: Array, expert: Array, first: Array, end: Array) -> Array:
         return lax.dynamic_update_slice_in_dim(result, tile(expert, first), first, 0)
 
-    # Like a tile, so that under shard_map the carry varies as the tiles do.
+    # The carry is modelled on a tile, so that under shard_map it varies over the same devices.
     like = tile(group_sizes[0], group_sizes[0])
     result = over_tiles(step, jnp.zeros_like(like, shape=(rows + size, *like.shape[1:])), group_sizes, rows, size)
     result = result[:rows].transpose(0, *(1 + sorted(axes.free).index(axis) for axis in axes.free))
@@ -133,5 +151,5 @@ def _tile_by_tile(x: Any, table: Any, group_sizes: Array, axes: ExpertAxes) -> A
 
 
 def without_spare_rows(x: Array, group_sizes: Array) -> Array:
-    """`x` with zeros in the rows that belong to no expert."""
+    """Set the rows of `x` that belong to no expert to zero."""
     return jnp.where(lax.broadcasted_iota(jnp.int32, x.shape, 0) < group_sizes.sum(dtype=jnp.int32), x, 0)

@@ -17,10 +17,10 @@ _HEADROOM = 64
 
 
 def regridded(grid: Grid, groups: list[Groups], floats: Array, given: list[Array]) -> Grid:
-    """The grid with new entries for the groups that are covered or blank.
+    """Return the grid with new entries for the groups that are fully overwritten or blank.
 
-    `given` has the values' own steps and zero points.
-    Each leaf is made from the one written before it. XLA would copy a leaf that is read while it may be changing.
+    `given` holds the steps and zero points of the new values, if they have any. Each leaf is computed from the already
+    updated leaf before it, because XLA would copy a leaf that is read while it may be changing.
     """
     finest, leaf = (groups[0], grid.scale) if grid.multiplier is None else (groups[2], grid.multiplier)
     if not finest.may_be_renewed or leaf.shape != grid.counts:
@@ -28,7 +28,7 @@ def regridded(grid: Grid, groups: list[Groups], floats: Array, given: list[Array
     x, kept = ranges.counted(floats)
     low, high = (sign * finest.max(jnp.where(kept & (sign * x > 0), sign * x, 0)) for sign in (-1, 1))
     zero_point, is_own = groups[1].entries.read(grid.zero_point), grid.has_own_zero_points
-    # A tensor does not record whether it is symmetric. It counts as such where `quantize` would have made it so.
+    # A tensor does not record whether it is symmetric, so treat it as symmetric where `quantize` would have made it so.
     is_affine = (zero_point != 0) | (not grid.dtype.signed)
     step = ranges.scale_around(low, high, zero_point, grid.dtype)
     if is_own:
@@ -69,6 +69,6 @@ def regridded(grid: Grid, groups: list[Groups], floats: Array, given: list[Array
 
 
 def _shared_value(groups: Groups, x: Array) -> tuple[Array, Array]:
-    """Each group's highest value, and whether it has no other."""
+    """Return each group's highest value, and whether all of its values are equal."""
     highest = groups.max(x)
     return highest, highest == -groups.max(-x)

@@ -21,13 +21,11 @@ from jaxq.core.rounding import divide
 from jaxq.core.sizes import at_most, is_symbolic
 from jaxq.core.ste import from_real
 from jaxq.ops.average import Ties, average, checked_ties, rounded_mean, shared_grid
-from jaxq.ops.hints import explained
 from jaxq.ops.sharding import with_result_axes
 
 _METHODS = "nearest", "linear", "bilinear", "trilinear"
 
 
-@explained
 def resize(
     q: QTensor,
     shape: Sequence[int],
@@ -39,15 +37,28 @@ def resize(
     ties: Ties = "even",
     out_dtype: QTypeLike | None = None,
 ) -> QTensor:
-    """`jax.image.resize` to `shape`, which has every axis. With no output grid it keeps the tensor's.
+    """Resize a tensor, as `jax.image.resize` does.
 
-    `"nearest"` copies codes with their scales. `"linear"` interpolates the codes exactly and rounds once. When it
-    shrinks an axis it averages all that a pixel covers, unless `antialias` is off, as it is in PyTorch and ONNX.
-    It rounds `ties` as `avg_pool` does: `"away"` gives the codes of a full-integer plan.
+    Args:
+        q: The input.
+        shape: The new shape, with a length for every axis.
+        method: `"nearest"` copies codes together with their scales. `"linear"` interpolates the codes exactly and
+            rounds once. `"bilinear"` and `"trilinear"` mean the same as `"linear"`.
+        out_scale: The scale of the result, or a `QParams`. If None, the result keeps the grid of `q`.
+        out_zero_point: The zero point of the result. Defaults to 0.
+        antialias: Whether `"linear"` averages everything that a new pixel covers when it shrinks an axis. PyTorch and
+            ONNX have this off by default.
+        ties: How to round a result halfway between two codes. `"even"` picks the even code, and `"away"` rounds away
+            from zero, which gives the codes of a full-integer plan.
+        out_dtype: The type of the result's codes. Defaults to that of `q`.
 
-    >>> q = jaxq.QTensor(jnp.array([0, 8], jnp.int8), 1.0)
-    >>> jaxq.resize(q, (4,)).int_repr.tolist(), jaxq.resize(q, (4,), "linear").int_repr.tolist()
-    ([0, 0, 8, 8], [0, 2, 6, 8])
+    Returns:
+        A QTensor on the output grid, or on the grid of `q` if there is no `out_scale`.
+
+    Examples:
+        >>> q = jaxq.QTensor(jnp.array([0, 8], jnp.int8), 1.0)
+        >>> jaxq.resize(q, (4,)).int_repr.tolist(), jaxq.resize(q, (4,), "linear").int_repr.tolist()
+        ([0, 0, 8, 8], [0, 2, 6, 8])
     """
     out, shape = output_qparams(out_scale, out_zero_point, out_dtype, as_qtensor(q)), checks.as_ints(shape, "shape")
     if len(shape) != q.ndim or any(m != n and (m == 0 or at_most(n, 0)) for m, n in zip(q.shape, shape)):
@@ -63,16 +74,17 @@ def resize(
 
 
 def _centres(old: int, new: int) -> tuple[Any, Any, int, int]:
-    """The old pixel in which each new one's centre lies, and how far inside; and the width of an old and a new pixel.
+    """Locate the centre of each new pixel among the old pixels.
 
-    The unit makes all of them whole numbers.
+    Return the old pixel that holds it, its offset inside that pixel, and the widths of an old and of a new pixel. The
+    unit of length is chosen so that all of these are integers.
     """
     if not is_symbolic(old, new):
         pixel, new_pixel = 2 * new // math.gcd(old, new), 2 * old // math.gcd(old, new)
         return *np.divmod((2 * np.arange(new) + 1) * (new_pixel // 2), pixel), pixel, new_pixel
     common = old if new % old == 0 else new if old % new == 0 else 1
     halves, pixel, half_new_pixel = 2 * jnp.arange(new, dtype=jnp.int32) + 1, 2 * new // common, old // common
-    # The product can pass 32 bits, but its distance from a close guess cannot.
+    # The product can overflow 32 bits, but its difference from a close estimate cannot.
     guess = (halves.astype(jnp.float32) * (jnp.float32(half_new_pixel) / jnp.float32(pixel))).astype(jnp.int32)
     error, inside = jnp.divmod(halves * jnp.int32(half_new_pixel) - guess * jnp.int32(pixel), jnp.int32(pixel))
     return guess + error, inside, pixel, 2 * half_new_pixel
@@ -87,7 +99,7 @@ def _nearest(q: QTensor, out: QParams | None, *, shape: Shape) -> QTensor:
 
 
 def _taps(old: int, new: int, antialias: bool) -> tuple[list[tuple[Any, Any]], int]:
-    """For each new pixel, the old ones under its triangle with their weights; and a bound on the weights' sum."""
+    """Return the old pixels and weights under each new pixel's triangle filter, and a bound on the weights' sum."""
     nearest, inside, pixel, new_pixel = _centres(old, new)
     reach = new_pixel if antialias and not at_most(new_pixel, pixel) else pixel
     if is_symbolic(count := 2 if reach is pixel else block_count(2 * reach, pixel)):
@@ -122,5 +134,6 @@ def _linear(q: QTensor, out: QParams | None, *, shape: Shape, antialias: bool, t
     count = math.prod((along(axis, jnp.float32(total)) for axis, total in sums.items()), start=jnp.float32(1))
     if at_most(terms, 2**29):
         return average(q, out, tuple(taps), terms, add_up, count, ties)
-    grid = shared_grid(q, tuple(taps), "Pass out_scale") if out is None else out  # the sums could pass 32 bits
+    # Integer sums could overflow 32 bits here, so take the mean in floats.
+    grid = shared_grid(q, tuple(taps), "Pass out_scale") if out is None else out
     return rounded_mean(divide(add_up(real(q)), count), grid, ties)

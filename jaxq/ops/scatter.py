@@ -1,4 +1,4 @@
-"""Reading and writing some places of a tensor's arrays, at a cost that follows their number."""
+"""Reading and writing selected places of a tensor's arrays, at a cost that is proportional to their number."""
 
 import math
 from typing import NamedTuple
@@ -15,13 +15,13 @@ from jaxq.core.sizes import at_most
 
 
 class Points(NamedTuple):
-    """Places on some axes, each with the whole of the other axes.
+    """Positions along some axes, each of which selects the whole of the other axes.
 
-    Their values have a leading axis of points, and then the tensor's axes, with length 1 where those are indexed.
+    Their values have a leading axis of points, followed by the tensor's axes, of which the indexed ones have length 1.
     """
 
-    indices: dict[int, Array]  # by axis, in order, and all in range
-    written: Array  # False for a point to skip. The others are distinct
+    indices: dict[int, Array]  # The keys are axes in increasing order, and all indices are in range.
+    written: Array  # This is False for a point to skip. The remaining points are distinct.
 
     @property
     def size(self) -> int:
@@ -49,7 +49,7 @@ class Points(NamedTuple):
 
 
 def first_alike(keys: list[Array]) -> Array:
-    """For each position, the first that has the same keys."""
+    """For each position, find the first position that has the same keys."""
     positions = jnp.arange(keys[0].shape[0], dtype=jnp.int32)
     *ordered, order = lax.sort([*keys, positions], num_keys=len(keys) + 1)
     starts_a_run = jnp.stack([key != jnp.roll(key, 1) for key in ordered]).any(0)
@@ -57,20 +57,22 @@ def first_alike(keys: list[Array]) -> Array:
 
 
 class Groups(NamedTuple):
-    """The points as one leaf of a grid sees them. A group is the values that share an entry of the leaf."""
+    """The points, grouped by their entry in one leaf of a grid. A group is the values that share such an entry."""
 
-    entries: Points  # in the leaf. One point of each covered group is written
-    may_be_covered: bool  # whether there are enough points to overwrite all of a group
-    is_one_to_one: bool  # whether each point is a whole group
-    first: Array | None  # for each point, the first one in its group. None if no two are in the same
-    leads: Array  # whether a point is written, and is the first in its group
+    entries: Points  # These are positions in the leaf. One point of each fully overwritten group is marked as written.
+    may_be_covered: bool  # Whether there are enough points to overwrite a whole group.
+    is_one_to_one: bool  # Whether each point is a whole group.
+    # For each point, this is the first point in its group. It is None if no two points share a group.
+    first: Array | None
+    leads: Array  # Whether each point is written and is the first in its group.
     counts: Shape
     blocks: Blocks
-    blank: Array | None = None  # of shape `counts`: at each lead, the groups that get their first values but zeros
+    # This has shape `counts`. At each leading point, it marks the groups that get their first nonzero values.
+    blank: Array | None = None
 
     @staticmethod
     def spans(points: Points, leaf: Array, blocks: Blocks, shape: Shape) -> dict[int, int]:
-        """How many neighbours share an entry, along each axis that is indexed."""
+        """Return how many neighbours share an entry along each indexed axis."""
         sizes = block_sizes(blocks, len(shape))
         return {axis: shape[axis] if leaf.shape[axis] == 1 else sizes[axis] for axis in points.indices}
 
@@ -97,18 +99,18 @@ class Groups(NamedTuple):
         return self.may_be_covered or self.blank is not None
 
     def per_point(self, x: Array) -> Array:
-        """A vector with one value for each point, to broadcast against their entries."""
+        """Reshape a vector with one value per point, so that it broadcasts against the points' entries."""
         return x.reshape(-1, *(1,) * (len(self.counts) - 1))
 
     def max(self, values: Array) -> Array:
-        """The highest of `values` in each point's group."""
+        """Return the highest of `values` in each point's group."""
         lowest = -jnp.inf if values.dtype == jnp.float32 else -(2**31)
         values, shared = grouped(values, self.counts, self.blocks, lowest)
         highest = values.max(shared).reshape(self.counts)
         return highest if self.first is None else jax.ops.segment_max(highest, self.first, self.counts[0])[self.first]
 
     def replace(self, leaf: Array, new: Array) -> Array:
-        """The leaf with `new` entries for the groups that are covered or blank."""
+        """Return the leaf with `new` entries for the groups that are fully overwritten or blank."""
         if self.blank is None:
             return self.entries.write(leaf, new) if self.may_be_covered else leaf
         renewed = self.blank | self.per_point(self.entries.written)
@@ -127,7 +129,7 @@ def read_codes(stored: Array, points: Points, dtype: QType, packing: Packing | N
 
 
 def write_codes(stored: Array, codes: Array, points: Points, dtype: QType, packing: Packing | None) -> Array:
-    """Where bytes run over flattened axes, `points` indexes all of those or none."""
+    """Write codes at `points`. If several axes were flattened for packing, `points` must index all of them or none."""
     if packing is None:
         return points.write(stored, codes)
     if stored.ndim + packing.axis not in points.indices:
@@ -141,7 +143,7 @@ def write_codes(stored: Array, codes: Array, points: Points, dtype: QType, packi
 
 
 def _in_bytes(stored: Array, points: Points, dtype: QType, packing: Packing) -> tuple[Points, Array]:
-    """For points that index the packed axis: their bytes, and which code of its byte each one is."""
+    """Convert points that index the packed axis to their bytes and their positions within those bytes."""
     first, lengths = stored.ndim + packing.axis, packing.flattened or (0,)
     position = sum(points.indices[first + i] * math.prod(lengths[i + 1 :]) for i in range(len(lengths)))
     kept = {axis: i for axis, i in points.indices.items() if axis < first or (axis > first and not packing.flattened)}

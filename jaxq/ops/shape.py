@@ -18,6 +18,7 @@ from jaxq.core.jit import compiled
 from jaxq.core.packing import Packing, choose_packing, pack_codes
 from jaxq.core.qtensor import (
     QTensor,
+    as_plain,
     as_sorted,
     assemble,
     codes_of,
@@ -25,20 +26,35 @@ from jaxq.core.qtensor import (
     grid_of,
     order_of,
     packing_of,
+    refuse_mixed_inputs,
     stored_codes,
+    stored_grid,
+    transforms_of,
     unflatten_qtensor,
     with_order,
-    without_order,
+    with_transforms,
+    without_transforms,
 )
+from jaxq.core.qtype import qint8
 from jaxq.core.sizes import at_most, is_symbolic
 from jaxq.ops.sharding import sharded_like
 
 
 def moved(q: QTensor, move: Callable[[Array], Array], grid: Grid, packing: Packing | None = None) -> QTensor:
-    """`move` applied to the codes and the grad carrier. Given the result's `packing`, it moves packed bytes."""
+    """Apply `move` to the codes and the grad carrier. If the result's `packing` is given, packed bytes are moved."""
     carrier = grad_carrier_of(q)
     codes = codes_of(q) if packing is None else stored_codes(q)
     return assemble(move(codes), grid, None if carrier is None else move(carrier), packing)
+
+
+def moved_with_transforms(op: Callable[[QTensor], QTensor], q: QTensor) -> QTensor:
+    """Apply a shape op to a tensor with transforms. Their vectors are laid out like scales, and move the same way."""
+    refuse_mixed_inputs(q)
+    codes, zero_point, transforms = jnp.zeros_like(codes_of(q), jnp.int8), jnp.zeros((1,) * q.ndim, jnp.int32), []
+    for carried, vector in transforms_of(q):
+        grid = grid_of(op(assemble(codes, Grid(vector, zero_point, qint8, carried.blocks))))
+        transforms.append((carried._replace(blocks=grid.blocks), grid.scale))
+    return with_transforms(op(without_transforms(q)), transforms)
 
 
 def transpose(q: QTensor, axes: Shape) -> QTensor:
@@ -54,7 +70,7 @@ def transpose(q: QTensor, axes: Shape) -> QTensor:
 
 
 def untransposed(x: Any, labels: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
-    """`x` and its axes' labels as they were before a traced transpose, so that `a @ w.T` reads `w` in place."""
+    """Undo a traced transpose of `x` and of its axis labels, so that `a @ w.T` reads `w` in place."""
     while hasattr(x, "_transpose_of"):
         x, order = x._transpose_of
         labels = tuple(labels[order.index(axis)] for axis in range(x.ndim))
@@ -63,6 +79,8 @@ def untransposed(x: Any, labels: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]
 
 @compiled
 def _transpose(q: QTensor, *, order: Shape) -> QTensor:
+    if transforms_of(q):
+        return moved_with_transforms(functools.partial(_transpose, order=order), q)
     if (sorting := order_of(q)) is not None:
         sorting = Order(order.index(sorting.axis + q.ndim) - q.ndim, sorting.indices.transpose(order))
         return with_order(_transpose(as_sorted(q), order=order), sorting)
@@ -83,19 +101,19 @@ def reshape(q: QTensor, shape: Shape) -> QTensor:
 
 
 def matching_axes(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
-    """The shortest runs of old and new axes that hold the same values. Axes of length 1 are left out."""
+    """Yield the shortest runs of old and new axes that hold the same values. Axes of length 1 are left out."""
     left, right = ([axis for axis, n in enumerate(shape) if n != 1] for shape in (old, new))
     while left:
         olds, news = [left.pop(0)], [right.pop(0)]
         while (before := math.prod(old[i] for i in olds)) != (after := math.prod(new[i] for i in news)):
-            # Symbolic lengths may show which is the shorter only by dividing the other.
+            # With symbolic lengths, the only sign that one is shorter may be that it divides the other.
             is_longer = not left or at_most(after, before) or (right and before % after == 0)
             (news if is_longer else olds).append((right if is_longer else left).pop(0))
         yield olds, news
 
 
 def reshaped_granularity(shape: Shape, counts: Shape, blocks: Blocks, new_shape: Shape) -> Granularity | None:
-    """That of a reshaped tensor with `counts` scales, or None if values that share a scale would be scattered."""
+    """Return the granularity after a reshape, or None if values that share a scale would be scattered."""
     sizes, new_sizes = block_sizes(blocks, len(shape)), {}
     for olds, news in matching_axes(shape, new_shape) if 0 not in shape else ():
         if not (varying := [axis for axis in olds if counts[axis] != 1]):
@@ -118,16 +136,18 @@ def reshaped_granularity(shape: Shape, counts: Shape, blocks: Blocks, new_shape:
 
 @compiled
 def _reshape(q: QTensor, *, shape: Shape) -> QTensor:
+    if transforms_of(q):
+        return moved_with_transforms(functools.partial(_reshape, shape=shape), q)
     if (order := order_of(q)) is not None and order.is_shared and q.size:
         news = next(news for olds, news in matching_axes(q.shape, shape) if order.axis + q.ndim in olds)
-        grid = grid_of(as_sorted(q))
+        grid = stored_grid(q)
         if [shape[axis] for axis in news] == [order.indices.size] and reshaped_granularity(
             q.shape, grid.counts, grid.blocks, shape
         ):
             indices = order.indices.reshape([n if axis in news else 1 for axis, n in enumerate(shape)])
             return with_order(_reshape(as_sorted(q), shape=shape), Order(news[0] - len(shape), indices))
     grid = grid_of(q)
-    if q.size == 0:  # no value is left to describe, so one scale will do
+    if q.size == 0:  # An empty tensor has no values, so one scale is enough.
         grid = grid.map(lambda leaf: jnp.full((1,) * len(shape), leaf.ravel()[0] if leaf.size else 1, leaf.dtype))
         return moved(q, lambda x: x.reshape(shape), grid._replace(blocks=()))
     if (granularity := reshaped_granularity(q.shape, grid.counts, grid.blocks, shape)) is None:
@@ -137,7 +157,7 @@ def _reshape(q: QTensor, *, shape: Shape) -> QTensor:
         )
     new_counts, blocks = granularity.layout(shape)
     counts, runs = list(grid.counts), list(matching_axes(q.shape, shape))
-    for olds, _ in runs:  # within a run, only the last axis that varies keeps its blocks
+    for olds, _ in runs:  # Within a run, only the last axis whose scales vary keeps its blocks.
         last = max((axis for axis in olds if counts[axis] != 1), default=olds[0])
         grid, counts[olds[0] : last] = grid.spread(q.shape, tuple(range(olds[0], last))), q.shape[olds[0] : last]
 
@@ -155,11 +175,19 @@ def _reshape(q: QTensor, *, shape: Shape) -> QTensor:
 
 
 def batched(q: QTensor, axis: int = 0) -> QTensor:
-    """Repeat shared scales along `axis`, so that `vmap` or `scan` can map that axis.
+    """Repeat shared scales along an axis, so that `vmap` or `scan` can map that axis.
 
-    >>> q = jaxq.batched(jaxq.quantize(jnp.ones((3, 2)), 0.5))
-    >>> jax.vmap(jaxq.relu)(q).shape
-    (3, 2)
+    Args:
+        q: The tensor to be mapped.
+        axis: The axis that will be mapped.
+
+    Returns:
+        A QTensor with the same values, in which every leaf has the full length along `axis`.
+
+    Examples:
+        >>> q = jaxq.batched(jaxq.quantize(jnp.ones((3, 2)), 0.5))
+        >>> jax.vmap(jaxq.relu)(q).shape
+        (3, 2)
     """
     (axis,) = checks.as_axes(checks.as_int(axis, "axis"), as_qtensor(q).ndim)
     return _batched(q, axis=axis)
@@ -167,6 +195,8 @@ def batched(q: QTensor, axis: int = 0) -> QTensor:
 
 @compiled
 def _batched(q: QTensor, *, axis: int) -> QTensor:
+    if transforms_of(q):
+        return moved_with_transforms(functools.partial(_batched, axis=axis), q)
     along = [n if i == axis else 1 for i, n in enumerate(q.shape)]
 
     def repeated(leaf: Array) -> Array:
@@ -174,7 +204,7 @@ def _batched(q: QTensor, *, axis: int) -> QTensor:
 
     if (order := order_of(q)) is not None and order.axis + q.ndim > axis:
         return with_order(_batched(as_sorted(q), axis=axis), order._replace(indices=repeated(order.indices)))
-    q = without_order(q)
+    q = as_plain(q)
     # Blocks and packing are counted from the end, so those up to `axis` would shift once it is mapped away.
     grid = grid_of(q).spread(q.shape, tuple(range(axis + 1))).map(repeated)
     if packing_of(q) is None or axis == q.ndim - 1:
@@ -185,7 +215,7 @@ def _batched(q: QTensor, *, axis: int) -> QTensor:
 
 
 def _marked_as_batched(q: QTensor, axis: int) -> QTensor:
-    """Where the lengths cannot show which axis was mapped, this one is then taken to be it."""
+    """Record `axis`, which is assumed to be the mapped one whenever the lengths cannot show which axis was."""
     if (made := q._static.made) is None:
         return q
     static = q._static._replace(made=dataclasses.replace(made, batched_axis=axis))

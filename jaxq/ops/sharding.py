@@ -10,7 +10,14 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionS
 
 from jaxq.core.arguments import as_qtensor
 from jaxq.core.granularity import block_sizes
-from jaxq.core.qtensor import QTensor, as_sorted, grid_of, order_of, packing_of, stored_codes, unflatten_qtensor
+from jaxq.core.qtensor import (
+    QTensor,
+    order_of,
+    packing_of,
+    stored_codes,
+    stored_grid,
+    unflatten_qtensor,
+)
 
 T = TypeVar("T")
 
@@ -20,18 +27,30 @@ def _names(entry: Any) -> tuple[Any, ...]:
 
 
 def _leaf_spec(entries: Any, leaf: Array) -> PartitionSpec:
-    """A grid's leaf is split with the data, except where it is shared."""
+    """Split a grid's leaf like the data, except along the axes where it has length 1."""
     return PartitionSpec(*(entry if n != 1 else None for entry, n in zip(entries, leaf.shape)))
 
 
 def partition_specs(q: QTensor, mesh: Mesh | AbstractMesh, spec: PartitionSpec) -> Any:
-    """A `PartitionSpec` for each leaf of `q`, for `shard_map`. `spec` is the data's, and the scales follow.
+    """Make a `PartitionSpec` for each leaf of a tensor, for use with `shard_map`.
 
-    >>> mesh = jax.make_mesh((1,), ("x",))
-    >>> q = jaxq.quantize(jnp.ones((4, 8)), axis=1)
-    >>> specs = jaxq.partition_specs(q, mesh, jax.P(None, "x"))
-    >>> [tuple(spec) for spec in jax.tree.leaves(specs)]
-    [(None, 'x'), (None, 'x'), (None, None)]
+    Args:
+        q: The tensor to be split.
+        mesh: The mesh of devices, which may be abstract.
+        spec: How the data is split over the mesh. The scales follow it.
+
+    Returns:
+        A pytree with the structure of `q`, whose leaves are `PartitionSpec`s.
+
+    Raises:
+        ValueError: If `spec` does not fit, or the shards would not hold whole values, blocks and packed bytes.
+
+    Examples:
+        >>> mesh = jax.make_mesh((1,), ("x",))
+        >>> q = jaxq.quantize(jnp.ones((4, 8)), axis=1)
+        >>> specs = jaxq.partition_specs(q, mesh, jax.P(None, "x"))
+        >>> [tuple(spec) for spec in jax.tree.leaves(specs)]
+        [(None, 'x'), (None, 'x'), (None, None)]
     """
     if not isinstance(spec, PartitionSpec):
         raise TypeError(f"spec must be a PartitionSpec, got {spec!r}. Write jax.P('data', None).")
@@ -39,19 +58,20 @@ def partition_specs(q: QTensor, mesh: Mesh | AbstractMesh, spec: PartitionSpec) 
         raise ValueError(problem)
     entries = (*spec, *(None,) * (q.ndim - len(spec)))
     leaves = [_leaf_spec(entries, leaf) for leaf in q._leaves]
-    if (order := order_of(q)) is not None:  # it sorts the whole of the other operand
+    # The indices sort the whole of the other operand, so they are not split along their own axis.
+    if (order := order_of(q)) is not None:
         leaves[-1] = PartitionSpec(*(None if i == order.axis else x for i, x in enumerate(leaves[-1], -q.ndim)))
     return unflatten_qtensor(q._static, (PartitionSpec(*entries[: _whole_axes(q)]), *leaves))
 
 
 def _whole_axes(q: QTensor) -> int:
-    """How many leading axes are not flattened into packed bytes."""
+    """Count the leading axes that are not flattened into packed bytes."""
     return stored_codes(q).ndim - ((packing := packing_of(q)) is not None and packing.flattened is not None)
 
 
 def sharding_problem(q: QTensor, mesh: Mesh | AbstractMesh, spec: PartitionSpec) -> str | None:
-    """Why `q` cannot be split as `spec` says, if it cannot."""
-    grid, stored = grid_of(as_sorted(q)), stored_codes(q)
+    """Explain why `q` cannot be split as `spec` says, or return None if it can."""
+    grid, stored = stored_grid(q), stored_codes(q)
     if len(spec) > q.ndim or not {name for entry in spec for name in _names(entry)} <= set(mesh.shape):
         return f"spec {spec} does not fit shape {q.shape}. Name axes of the mesh: {dict(mesh.shape)}."
     for axis, (entry, size) in enumerate(zip(spec, block_sizes(grid.blocks, q.ndim))):
@@ -66,11 +86,23 @@ def sharding_problem(q: QTensor, mesh: Mesh | AbstractMesh, spec: PartitionSpec)
 
 
 def shard(q: QTensor, mesh: Mesh, spec: PartitionSpec) -> QTensor:
-    """Place `q` on `mesh`. `spec` is the data's, and the scales follow.
+    """Place a tensor on a mesh of devices.
 
-    >>> q = jaxq.shard(jaxq.quantize(jnp.ones((4, 8)), axis=1), jax.make_mesh((1,), ("x",)), jax.P(None, "x"))
-    >>> tuple(q.int_repr.sharding.spec)
-    (None, 'x')
+    Args:
+        q: The tensor to place.
+        mesh: The mesh of devices.
+        spec: How the data is split over the mesh. The scales follow it.
+
+    Returns:
+        A sharded QTensor with the same values.
+
+    Raises:
+        ValueError: If `spec` does not fit, or the shards would not hold whole values, blocks and packed bytes.
+
+    Examples:
+        >>> q = jaxq.shard(jaxq.quantize(jnp.ones((4, 8)), axis=1), jax.make_mesh((1,), ("x",)), jax.P(None, "x"))
+        >>> tuple(q.int_repr.sharding.spec)
+        (None, 'x')
     """
     specs = partition_specs(q, mesh, spec)
 
@@ -87,7 +119,7 @@ def shard(q: QTensor, mesh: Mesh, spec: PartitionSpec) -> QTensor:
 
 
 def sharded_like(leaf: Array, q: QTensor) -> Array:
-    """On an explicit mesh, a leaf of a grid split as the codes of `q` are. Otherwise `leaf`."""
+    """Shard a grid's leaf like the codes of `q` if the mesh is explicit. Otherwise return it unchanged."""
     sharding = jax.typeof(stored_codes(q)).sharding
     if not any(sharding.spec):
         return leaf
@@ -95,7 +127,10 @@ def sharded_like(leaf: Array, q: QTensor) -> Array:
 
 
 def keeping_sharding(update: Callable[..., T], arrays: T, *others: Any) -> T:
-    """`update(arrays, *others)`, sharded as `arrays` were. On an explicit mesh, the layout inside is left to XLA."""
+    """Call `update(arrays, *others)`, and shard the result like `arrays`.
+
+    On an explicit mesh, the sharding of the intermediate values is left to XLA.
+    """
     meshes = [mesh for x in jax.tree.leaves((arrays, others)) if (mesh := jax.typeof(x).sharding.mesh).explicit_axes]
     if not meshes:
         return update(arrays, *others)
@@ -105,7 +140,7 @@ def keeping_sharding(update: Callable[..., T], arrays: T, *others: Any) -> T:
 
 
 def with_result_axes(fn: Callable[..., Array], operands: Sequence[Any], sources: list[list[tuple[int, int]]]) -> Array:
-    """`fn(*operands)`, leaving the layout inside to XLA if the mesh is explicit.
+    """Call `fn(*operands)`. On an explicit mesh, the sharding of the intermediate values is left to XLA.
 
     `sources` lists, for each axis of the result, the (operand, axis) pairs whose sharding it takes.
     """

@@ -1,4 +1,4 @@
-"""Whether a float function's result is never negative, as its jaxpr proves. Such a result can use all the codes."""
+"""Proves from its jaxpr that a float function is never negative. Such a result needs no codes for negative values."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -22,7 +22,7 @@ class Bounds(NamedTuple):
 
 
 def is_never_negative(fn: Callable[[Array], Array], shape: Shape) -> bool:
-    """For any float32 array of this shape that holds no NaN. Where the ops do not show it, the answer is no."""
+    """Whether `fn` is provably never negative, for any float32 input of this shape that holds no NaN."""
     traced = jax.make_jaxpr(lambda x: fn(x))(jax.ShapeDtypeStruct(shape, jnp.float32))
     return all(result.low >= 0 for result in _bounds_of_results(traced.jaxpr, [Bounds(may_be_nan=False)]))
 
@@ -40,8 +40,9 @@ def _bounds_of_results(jaxpr: Any, arguments: Sequence[Bounds]) -> list[Bounds]:
         if eqn.primitive.name in _CALLS:
             known.update(zip(eqn.outvars, _bounds_of_results(next(jaxprs_in_params(eqn.params)), operands)))
         elif eqn.primitive.name == "ne" and eqn.invars[0] is eqn.invars[1] and not operands[0].may_be_nan:
-            known[eqn.outvars[0]] = Bounds(0, 0)  # softplus has a branch for NaN alone
-        elif len(eqn.outvars) == 1 and jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.floating):  # integers can wrap
+            known[eqn.outvars[0]] = Bounds(0, 0)  # softplus has a branch that only NaN takes.
+        # Integers can wrap around, so only floats are tracked.
+        elif len(eqn.outvars) == 1 and jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.floating):
             known[eqn.outvars[0]] = _bounds_of(eqn, *operands)
     return [read(var) for var in jaxpr.outvars]
 
@@ -87,6 +88,6 @@ def _bounds_of(eqn: JaxprEqn, *operands: Bounds) -> Bounds:
 def _sum(x: Bounds, y: Bounds) -> Bounds:
     low, high = x.low + y.low, x.high + y.high
     one_is_finite = math.isfinite(x.high - x.low) or math.isfinite(y.high - y.low)
-    if math.isnan(low) or math.isnan(high):  # an infinite constant met the other operand's open end
+    if math.isnan(low) or math.isnan(high):  # An infinite constant was added to an infinite bound of the opposite sign.
         return Bounds()
     return Bounds(low, high, x.may_be_nan or y.may_be_nan or not one_is_finite)

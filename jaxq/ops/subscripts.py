@@ -1,4 +1,4 @@
-"""Reading einsum's subscripts."""
+"""Parsing einsum's subscripts."""
 
 import functools
 import string
@@ -17,7 +17,7 @@ class Labels(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def parse(subscripts: str, a_shape: Shape, b_shape: Shape) -> Labels:
-    """Axes under `...` are numbered from the end."""
+    """Label every axis with its letter. Axes under `...` get negative numbers, counted from the end."""
     inputs, arrow, output = subscripts.replace(" ", "").partition("->")
     misfit = f"subscripts {subscripts!r} do not fit a of shape {a_shape} and b of shape {b_shape}"
     refusal = ValueError(f"{misfit}. Write two terms with one letter per axis, as in 'bk,kn->bn'.")

@@ -52,7 +52,7 @@ def _as_pair(pair: Any) -> Shape:
 
 
 def transposed_padding(window: Window, name: str) -> tuple[tuple[int, int], ...]:
-    """What `lax.conv_transpose` means by "SAME" and "VALID"."""
+    """Return the padding that `lax.conv_transpose` uses for "SAME" or "VALID"."""
     pairs = []
     for size, stride, gap in zip(window.size, window.input_dilation, window.dilation):
         reach = (size - 1) * gap + 1

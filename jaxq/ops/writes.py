@@ -18,13 +18,13 @@ from jaxq.core.grid import Grid
 from jaxq.core.jit import compiled
 from jaxq.core.qtensor import (
     QTensor,
+    as_plain,
     assemble,
     codes_of,
     grad_carrier_of,
     grid_of,
     packing_of,
     stored_codes,
-    without_order,
 )
 from jaxq.core.real import real
 from jaxq.core.scales import least_scale, nonzero_scale
@@ -40,7 +40,7 @@ from jaxq.ops.sharding import keeping_sharding
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class At:
-    """What `q.at` gives and, with its one index, `q.at[index]`."""
+    """The object behind `q.at` and, once it has been indexed, `q.at[index]`."""
 
     q: QTensor
     indices: tuple[Any, ...] = ()
@@ -53,23 +53,32 @@ class At:
             raise TypeError(f"q.at takes one index, got {len(self.indices)}. Write q.at[i, j].set(values).")
         static, arrays = parse_index(self.indices[0], self.q.shape)
         values = _as_values(values, "values")
-        return _warned(*_set(self.q, values, arrays, static=static))
+        return _warn_if_lost(*_set(self.q, values, arrays, static=static))
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"q.at[index] has set, and no {name}. Read with q[index], and set what you make of that.")
 
 
 def dynamic_update_slice(q: QTensor, update: Operand, start_indices: Sequence[ArrayLike] | ArrayLike) -> QTensor:
-    """`q` with `update` written at `start_indices`, which are clamped to make it fit, as in `lax`.
+    """Write values into a slice of a tensor, as `lax.dynamic_update_slice` does.
 
-    A group of values that share a scale gets the new values' grid if all of it is overwritten, or if it was
-    quantized from zeros alone. Elsewhere they are quantized onto the grid that is there.
-    `q.at[index].set(values)` does the same for any index.
+    A group of values that share a scale gets the grid of the new values if all of it is overwritten, or if it was
+    quantized from zeros alone. Elsewhere the new values are quantized onto the existing grid. `q.at[index].set(values)`
+    does the same for any index.
 
-    >>> cache = jaxq.quantize(jnp.zeros((3, 2)), axis=0)  # a scale for each token
-    >>> cache = jaxq.dynamic_update_slice(cache, jnp.array([[127.0, -3.0]]), (1, 0))
-    >>> jaxq.dequantize(cache).tolist()
-    [[0.0, 0.0], [127.0, -3.0], [0.0, 0.0]]
+    Args:
+        q: The tensor to write into.
+        update: The new values, as floats or a QTensor. It has the rank of `q`, and no longer axis.
+        start_indices: One integer per axis. They are clamped so that `update` fits.
+
+    Returns:
+        A new QTensor with the shape and type of `q`.
+
+    Examples:
+        >>> cache = jaxq.quantize(jnp.zeros((3, 2)), axis=0)  # a scale for each token
+        >>> cache = jaxq.dynamic_update_slice(cache, jnp.array([[127.0, -3.0]]), (1, 0))
+        >>> jaxq.dequantize(cache).tolist()
+        [[0.0, 0.0], [127.0, -3.0], [0.0, 0.0]]
     """
     values, shape = _as_values(update, "update"), as_qtensor(q).shape
     if values.ndim != q.ndim or not all(map(at_most, values.shape, shape)):
@@ -83,14 +92,14 @@ def dynamic_update_slice(q: QTensor, update: Operand, start_indices: Sequence[Ar
     if len(starts) != q.ndim or any(s.ndim or not jnp.issubdtype(s.dtype, jnp.integer) for s in starts):
         raise TypeError(f"start_indices must be {q.ndim} integers, one for each axis, got {start_indices}.")
     starts = tuple(s if isinstance(s, jax.Array) else np.int32(s.clip(-(2**31), 2**31 - 1)) for s in starts)
-    return _warned(*_update_slice(q, values, starts))
+    return _warn_if_lost(*_update_slice(q, values, starts))
 
 
 def _as_values(values: Any, name: str) -> Any:
     return values if isinstance(values, QTensor) else checks.as_array(values, name)
 
 
-def _warned(result: QTensor, lost: Array) -> QTensor:
+def _warn_if_lost(result: QTensor, lost: Array) -> QTensor:
     if checks.readable(lost, wait=True):
         warn(
             "Some of these values are lost: their grid shares a zero point that leaves their sign no codes, or its "
@@ -100,13 +109,17 @@ def _warned(result: QTensor, lost: Array) -> QTensor:
     return result
 
 
-def _lost(floats: Array, codes: Array, grid: Grid, is_new: bool) -> Array:
-    """Where little is left of a value: on the least scale, or on a new one with no codes of its sign."""
+def _lost_values(floats: Array, codes: Array, grid: Grid, is_new: bool) -> Array:
+    """Mark the values that a write mostly loses.
+
+    That happens on the smallest scale, on a new grid that has no codes of their sign, and on a one-byte block scale
+    that cannot grow enough.
+    """
     scale = jnp.minimum(abs(grid.wide_scale), abs(grid.step))
     on_blank_grid = (scale <= least_scale(grid.scale_dtype)) & (abs(floats) > 2.0**-40)
     clipped_to_zero = (codes == grid.element.zero_code(grid.zero_point)) & (abs(floats) > abs(grid.step))
     lost = on_blank_grid | (clipped_to_zero & is_new)
-    if (levels := grid.byte_multipliers) is not None:  # a block's scale can grow no further
+    if (levels := grid.byte_multipliers) is not None:  # A block at the highest byte cannot get a larger scale.
         lost |= (grid.multiplier == levels.chosen_bytes[1]) & (abs(floats) > 1.5 * grid.element.largest * grid.step)
     return lost & jnp.isfinite(floats)
 
@@ -123,7 +136,7 @@ def _steps(start: Any, step: int, count: int) -> Array:
 
 @compiled
 def _update_slice(q: QTensor, update: Any, starts: tuple[Array, ...]) -> tuple[QTensor, Array]:
-    q = without_order(q)
+    q = as_plain(q)
     axes = _indexed_axes(q, {axis for axis in range(q.ndim) if update.shape[axis] != q.shape[axis]})
     along = []
     for axis in axes:
@@ -137,7 +150,7 @@ def _update_slice(q: QTensor, update: Any, starts: tuple[Array, ...]) -> tuple[Q
 
 @compiled
 def _set(q: QTensor, values: Any, arrays: tuple[Array, ...], *, static: tuple[Any, ...]) -> tuple[QTensor, Array]:
-    q = without_order(q)
+    q = as_plain(q)
     entries = [entry for entry in static if entry is not None and entry is not ...]
     spans = {axis: entry for axis, entry in enumerate(entries) if isinstance(entry, Span)}
     picked = jnp.broadcast_shapes(*(array.shape for array in arrays))
@@ -157,8 +170,8 @@ def _set(q: QTensor, values: Any, arrays: tuple[Array, ...], *, static: tuple[An
         index, length = saturate(jnp.broadcast_to(array, picked).ravel(), -(2**31), 2**31 - 1)[which], q.shape[axis]
         index = jnp.where(index < 0, index + length, index)
         indices[axis] = jnp.clip(index, 0, length - 1)
-        written &= indices[axis] == index  # as in JAX, a write out of range is dropped
-    if math.prod(picked) != 1 and 0 not in shape:  # as in NumPy, the last write to a place wins
+        written &= indices[axis] == index  # As in JAX, a write that is out of range is dropped.
+    if math.prod(picked) != 1 and 0 not in shape:  # As in NumPy, the last write to a place wins.
         written &= (first_alike([key[::-1] for key in (written, *indices.values())]) == _steps(0, 1, which.size))[::-1]
 
     first = [i for i, axis in enumerate(placed) if axis == ARRAY] + [placed.index(axis) for axis in sliced]
@@ -170,7 +183,10 @@ def _set(q: QTensor, values: Any, arrays: tuple[Array, ...], *, static: tuple[An
 
 
 def _write(q: QTensor, values: Any, points: Points, points_first: Callable[[Array], Array]) -> tuple[QTensor, Array]:
-    """The result, and whether a value was lost. `points_first` orders the axes of `values` as the points have them."""
+    """Return the updated tensor, and whether any value was lost.
+
+    `points_first` puts the axes of `values` in the order that `points` uses.
+    """
     if q.size == 0 or points.size == 0:
         return q, jnp.bool(False)
     parts = [real(values)]
@@ -191,10 +207,10 @@ def _write(q: QTensor, values: Any, points: Points, points_first: Callable[[Arra
         at_points = Grid.from_leaves(leaves, grid.dtype, grid.blocks, grid.multiplier_type, grid.scale_dtype)
         new = from_real(floats, at_points._replace(scale=nonzero_scale(at_points.wide_scale)))
         codes, new_carrier, full = codes_of(new), grad_carrier_of(new), at_points.spread(floats.shape)
-        if given:  # float32 does not hold every 32-bit code
+        if given:  # Copy the codes where the grids match, because float32 cannot hold every 32-bit code.
             codes = jnp.where((full.step == given[1]) & (full.zero_point == given[2]), given[0], codes)
         stored = write_codes(stored, codes, points, grid.dtype, packing)
-        lost = _lost(floats, codes, full, groups[0].is_one_to_one)
+        lost = _lost_values(floats, codes, full, groups[0].is_one_to_one)
         lost = (lost.reshape(points.size, -1).any(1) & points.written).any()
         return stored, grid, points.write(carrier, real(new) if new_carrier is None else new_carrier), lost
 

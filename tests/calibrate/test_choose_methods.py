@@ -22,6 +22,7 @@ def squared_error(x, scale, zero_point, dtype):
 
 
 @pytest.mark.parametrize(("named", "groups"), GROUPS)
+@pytest.mark.one_quick_case
 def test_percentile_matches_numpy(named, groups):
     symmetric = jaxq.choose_qparams(X, method="percentile", percentile=95, **named)
     np.testing.assert_allclose(symmetric.scale.ravel(), [np.percentile(abs(g), 95) / 127 for g in groups], 1e-4)
@@ -32,6 +33,7 @@ def test_percentile_matches_numpy(named, groups):
 @pytest.mark.parametrize(
     ("named", "groups", "dtype"), [(*GROUPS[0], jaxq.quint4), (*GROUPS[1], jaxq.qint2), (*GROUPS[2], jaxq.quint4)]
 )
+@pytest.mark.one_quick_case
 def test_mse_is_near_an_exhaustive_search_and_no_worse_than_minmax(named, groups, dtype):
     found = jax.jit(lambda x: jaxq.choose_qparams(x, dtype, method="mse", **named))(X)
     plain = jaxq.choose_qparams(X, dtype, **named)
@@ -45,6 +47,7 @@ def test_mse_is_near_an_exhaustive_search_and_no_worse_than_minmax(named, groups
 
 
 @pytest.mark.parametrize("method", ["percentile", "mse"])
+@pytest.mark.one_quick_case
 def test_awkward_data_keeps_a_usable_range(method):
     def scale(x):
         return jaxq.choose_qparams(np.float32(x), method=method, percentile=75).scale

@@ -21,6 +21,7 @@ def observe(observer, batches):
 
 
 @pytest.mark.parametrize("named", [{}, {"axis": -1}, {"axis": 1, "block_size": {0: 300}}])
+@pytest.mark.one_quick_case
 def test_minmax_in_a_scan(named):
     observer = jaxq.Observer(**named)
     state, _ = jax.lax.scan(lambda s, x: (observer.update(s, x), None), observer.init((1000, 3)), BATCHES)
@@ -38,6 +39,7 @@ def test_moving_average_starts_as_a_mean_and_skips_batches_with_no_range():
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
 @pytest.mark.parametrize("method", ["minmax", "percentile"])
+@pytest.mark.one_quick_case
 def test_a_mask_of_the_lowest_float_is_left_out(dtype, method):
     x, observer = jnp.array([127, 127, jnp.finfo(dtype).min], dtype), jaxq.Observer(method=method)
     for found in jaxq.choose_qparams(x, method=method), observer.qparams(observer.update(observer.init(), x)):
@@ -56,6 +58,7 @@ def test_percentile_ignores_an_outlier_whenever_it_comes(dtype):
 
 
 @pytest.mark.parametrize("dtype", [jaxq.qint2, jaxq.qint4, jaxq.qint8])
+@pytest.mark.one_quick_case
 def test_mse_is_near_an_exhaustive_search(dtype):
     x = ALL[:, 0]
 
@@ -67,6 +70,7 @@ def test_mse_is_near_an_exhaustive_search(dtype):
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.one_quick_case
 def test_empty_masked_and_constant_batches(method):
     observer = jaxq.Observer(jaxq.quint8, method=method)
     found = observe(observer, [np.zeros((0, 3)), [-1, 4.1, -np.inf, np.nan, np.finfo(np.float32).min]])

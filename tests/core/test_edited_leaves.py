@@ -40,6 +40,7 @@ def with_scale(q, scale):
 
 
 @pytest.mark.parametrize("name", OPS)
+@pytest.mark.one_quick_case
 def test_every_op_agrees_on_the_value_whatever_the_scale(name):
     codes = np.random.default_rng(0).integers(0, 256, (2, 4, 4), np.uint8)
     q, (op, in_float) = jaxq.QTensor(codes, np.ones(4), [100, 120, 130, 140], axis=2), OPS[name]
@@ -89,6 +90,7 @@ def test_a_negative_scale_under_a_shared_zero_point_has_no_qparams():
         with_scale(q, np.float32([1, -1])).qparams  # noqa: B018
 
 
+@pytest.mark.slow
 def test_a_blockwise_expansion_with_negative_scales_takes_writes():
     q = jaxq.quantize_blockwise_expansion(np.float32([[7, -3, 0.875, 0.25]] * 2), axis=0, block_size=2)
     q = with_scale(q, -jax.tree.leaves(q)[1])

@@ -33,6 +33,7 @@ def assert_same_gradients(loss, float_loss, *args):
 
 
 @pytest.mark.parametrize(("in_axes", "scale"), [((0, None), SCALE), ((None, 0), np.float32([0.23, 0.41]))])
+@pytest.mark.one_quick_case
 def test_grad_of_vmap_over_the_data_or_only_the_scale(in_axes, scale):
     def loss(f):
         return lambda *args: (f(*args) ** 2).sum()

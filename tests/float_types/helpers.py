@@ -7,7 +7,7 @@ import pytest
 
 import jaxq
 from tests import oracle
-from tests.model.helpers import normal
+from tests.helpers import normal
 
 E4M3, E5M2, E2M1, E8M0 = jnp.float8_e4m3fn, jnp.float8_e5m2, jnp.float4_e2m1fn, jnp.float8_e8m0fnu
 # From the appendix of QLoRA (Dettmers et al., 2023).

@@ -8,9 +8,9 @@ import onnx.reference
 import pytest
 
 import jaxq
-from tests.export.helpers import assert_runs_as_infer, saved
 from tests.float_types.helpers import E2M1, E4M3, E5M2, FORMATS, each_format, nearest
-from tests.model.helpers import calibrated, decibels, normal, shipped
+from tests.helpers import calibrated, decibels, normal, shipped
+from tests.io.onnx.helpers import assert_runs_as_infer, saved
 
 PARAMS = {"table": normal(0, 12, 64), "layers": normal(1, 2, 64, 64, scale=0.15)}
 TOKENS = np.arange(12, dtype=np.int32)

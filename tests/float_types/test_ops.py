@@ -8,9 +8,9 @@ import pytest
 import jaxq
 from tests import oracle
 from tests.float_types.helpers import E2M1, E4M3, E5M2, FORMATS, each_format, nearest, scales, tensor
+from tests.helpers import normal
 from tests.kernels.conftest import implementation  # noqa: F401
 from tests.kernels.operands import assert_sums_close, floats
-from tests.model.helpers import normal
 
 SHAPE = 2, 4, 6, 32
 
@@ -121,6 +121,7 @@ def test_a_write_past_the_scale_of_an_nvfp4_tensor_warns():
         ("mxint8", "kn", 5, "mxint8"),
     ],
 )
+@pytest.mark.one_quick_case
 def test_products(implementation, name, layout, rows, inputs):  # noqa: F811
     depth, along = 288, layout.index("k")
     w, w_values = tensor(name, 1, (256, depth) if along else (depth, 256), 1 - along, along)
@@ -130,6 +131,7 @@ def test_products(implementation, name, layout, rows, inputs):  # noqa: F811
 
 
 @pytest.mark.parametrize("dtype", [E4M3, E5M2, E2M1], ids=lambda dtype: dtype.__name__)
+@pytest.mark.one_quick_case
 def test_one_row_reads_every_code(dtype):
     codes = np.zeros((512, 256), np.uint8)
     codes[np.arange(512), np.arange(512) // 2] = np.arange(512) % 2 ** jnp.finfo(dtype).bits
@@ -160,7 +162,7 @@ def test_files_cards_and_plots(name, tmp_path):
     q, x = tensor(name, 0, (3, 64), 0)
     asked = jaxq.QParams(0.25, dtype=q.dtype, scale_dtype=q.scale_dtype)
     jaxq.save(tmp_path / "q", tree := {"q": q, "taken": q.qparams, "asked": asked})
-    assert b'"jaxq":"2 ' in (tmp_path / "q").read_bytes()
+    assert b'"jaxq":"3 ' in (tmp_path / "q").read_bytes()
     loaded = jaxq.load(tmp_path / "q")
     jax.tree.map(np.testing.assert_array_equal, loaded, tree)
     exported = jax.export.deserialize(jax.export.export(jax.jit(lambda tree: tree))(tree).serialize())

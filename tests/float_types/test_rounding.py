@@ -11,9 +11,9 @@ from safetensors.numpy import load_file
 
 import jaxq
 from tests.float_types.helpers import E2M1, E4M3, E5M2, E8M0, FORMATS, NF4, each_format, nearest, scales, tensor, values
-from tests.model.helpers import normal
+from tests.helpers import normal
 
-MADE_BY_PEERS = load_file(Path(__file__).parent.parent / "hf" / "checkpoints" / "number_formats.safetensors")
+MADE_BY_PEERS = load_file(Path(__file__).parents[1] / "io" / "hf" / "checkpoints" / "number_formats.safetensors")
 eager_and_jitted = pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
 
 
@@ -24,6 +24,7 @@ def around_ties(levels):
 
 @eager_and_jitted
 @pytest.mark.parametrize("dtype", [E4M3, E5M2, E2M1], ids=lambda dtype: dtype.__name__)
+@pytest.mark.one_quick_case
 def test_every_bfloat16_value_and_every_tie(dtype, wrap):
     every_value = np.arange(2 ** jnp.finfo(dtype).bits, dtype=np.uint8).view(dtype).astype(np.float32)
     x = np.arange(2**16, dtype=np.uint16).view(jnp.bfloat16).astype(np.float32)
@@ -73,6 +74,7 @@ def test_mx_over_integers_follows_the_floor_rule():
 
 
 @pytest.mark.parametrize("name, bits", [("mxfp4", 4.25), ("nvfp4", 4.5), ("mxint8", 8.25)])
+@pytest.mark.one_quick_case
 def test_a_scale_takes_one_byte(name, bits):
     q, real = tensor(name, 0, (8, 64), 0)
     assert q.nbytes == q.size * bits / 8 + 8
@@ -97,6 +99,7 @@ def test_methods(name):
 
 
 @each_format("e4m3", "mxfp4")
+@pytest.mark.one_quick_case
 def test_gradients_are_straight_through_and_never_rounded(name):
     (dtype, scale_dtype, _), x, cotangent = FORMATS[name], normal(0, 4, 32), normal(1, 4, 32) * np.float32(1000)
     scale = 0.8 * jaxq.choose_qparams(x, dtype, axis=0).scale * np.float32([[0.3], [0.6], [1], [2]])

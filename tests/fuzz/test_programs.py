@@ -2,15 +2,15 @@
 
 import pytest
 
-from jaxq.model.passes import derivatives
+from jaxq.graph import derivatives
 from tests.fuzz import shrink
 from tests.fuzz.checks import check
 from tests.fuzz.programs import Program, Step, generate, walk
 
-SLOW_SEEDS = *range(3, 9), 20026
+SLOW_SEEDS = *range(2, 8), 20026
 
 
-@pytest.mark.parametrize("seed", [0, 2, *(pytest.param(seed, marks=pytest.mark.slow) for seed in SLOW_SEEDS)])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in SLOW_SEEDS)])
 def test_a_random_program_holds(seed):
     check(generate(seed))
 

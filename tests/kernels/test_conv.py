@@ -23,6 +23,7 @@ from tests.kernels.operands import floats, tensor
         ((1, 6, 2), {"dtype": qint16}, (3, 1, 2), {"dtype": qint16}, {"padding": [(1, 1)], "groups": 2}),
     ],
 )
+@pytest.mark.one_quick_case
 def test_integer_sums_are_exact(implementation, x_shape, x_grid, kernel_shape, kernel_grid, options):
     x, x_values = tensor(0, x_shape, extreme=True, exact=True, **x_grid)
     kernel, kernel_values = tensor(1, kernel_shape, axis=-1, extreme=True, exact=True, packed=True, **kernel_grid)
@@ -95,6 +96,7 @@ def test_onnx_cases(implementation, module):
 
 
 @pytest.mark.parametrize("groups", [1, 4])
+@pytest.mark.one_quick_case
 def test_gradients_are_those_of_fake_quantization(groups):
     x, kernel = floats(0, (3, 5, 5, 4))[0], floats(1, (3, 3, 4 // groups, 4))[0]
 

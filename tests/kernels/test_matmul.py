@@ -25,6 +25,7 @@ from tests.kernels.operands import assert_sums_close, floats, tensor
     ],
     ids=str,
 )
+@pytest.mark.one_quick_case
 def test_sums_of_extreme_codes_equal_int64(implementation, a_type, b_type, rows, depth):
     a, a_values = tensor(0, (rows, depth), a_type, axis=0, extreme=True, exact=True)
     b, b_values = tensor(1, (depth, 9), b_type, axis=1, extreme=True, exact=True, packed=True)
@@ -59,6 +60,7 @@ def test_the_largest_products_do_not_wrap_at_any_depth(implementation, depth):
         ({"block_size": {0: 2}}, {"block_size": {1: 4}, "dtype": quint2, "packed": True}),
     ],
 )
+@pytest.mark.one_quick_case
 def test_scales_along_any_axis(implementation, a_grid, b_grid):
     (a, a_values), (b, b_values) = tensor(0, (5, 100), **a_grid), tensor(1, (100, 12), **b_grid)
     assert_sums_close(a @ b, "mk,kn->mn", a_values, b_values)
@@ -92,6 +94,7 @@ def test_blockwise_expansion_is_one_exact_sum(implementation):
         (9, jnp.bfloat16, qint16, None),
     ],
 )
+@pytest.mark.one_quick_case
 def test_weight_only(implementation, subscripts, rows, x_type, dtype, block):
     depth_axis = subscripts[3:5].index("k")
     shape = (556, 131)[:: 1 - 2 * depth_axis]  # neither blocks nor tiles divide it
@@ -107,6 +110,7 @@ def test_weight_only(implementation, subscripts, rows, x_type, dtype, block):
     [lambda x, w: x[:1] @ w, lambda x, w: w.T @ x[0], jax.vmap(jaxq.matmul, (0, None))],
 )
 @pytest.mark.parametrize("grid", [{}, {"dtype": qint4, "block_size": {0: 32}, "packed": True}])
+@pytest.mark.one_quick_case
 def test_a_small_batch_builds_no_float_weights(product, grid):
     w, _ = tensor(0, (2048, 2048), axis=1, **grid)
     compiled = jax.jit(product).lower(jnp.zeros((8, 2048)), w).compile()
@@ -123,6 +127,7 @@ def test_a_small_batch_builds_no_float_weights(product, grid):
         ("i,j", (3,), (4,)),
     ],
 )
+@pytest.mark.one_quick_case
 def test_einsum(subscripts, a_shape, b_shape):
     a, a_values = tensor(0, a_shape, quint8, axis=0)
     b, b_values = tensor(1, b_shape, qint4, block_size={len(b_shape) // 2: 4}, packed=True)
@@ -195,6 +200,7 @@ def test_gradients_are_those_of_fake_quantization():
 
 
 @pytest.mark.parametrize("transform", [lambda f: f, jax.jit, jax.checkpoint, jax.vmap])
+@pytest.mark.one_quick_case
 def test_gradients_pass_frozen_weights(transform):
     w, values = tensor(0, (512, 256), qint4, axis=1, block_size={0: 32}, packed=True)
     with jax.default_matmul_precision("highest"):
@@ -218,6 +224,7 @@ def test_a_constant_bias_does_not_join_the_activation():
     np.testing.assert_array_equal(found, np.asarray(a @ b) + np.float32(0.37) + np.float32(3))
 
 
+@pytest.mark.slow
 def test_an_activation_may_hold_learned_arrays():
     a, values = tensor(0, (4, 4))
     for make in (lambda slope: lambda y: y * slope, lambda slope: jax.tree_util.Partial(jnp.multiply, slope)):

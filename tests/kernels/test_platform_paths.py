@@ -84,6 +84,7 @@ def test_a_requantized_product_on_each_platform(implementation):
         ({"dtype": quint4, "packed": True}, qint4, {"padding": [(2, 2), (0, 0)], "rhs_dilation": (2, 1)}),
     ],
 )
+@pytest.mark.one_quick_case
 def test_xlas_own_convolution_is_exact(implementation, x_grid, kernel_type, options):
     x, x_values = tensor(0, (2, 6, 7, 112), extreme=True, exact=True, **x_grid)
     kernel, kernel_values = tensor(1, (3, 3, 112, 8), kernel_type, axis=3, extreme=True, exact=True, packed=True)

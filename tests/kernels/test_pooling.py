@@ -66,6 +66,7 @@ def test_empty():
         (lambda q: jaxq.mean(q, 1), lambda x: x.mean(1)),
     ],
 )
+@pytest.mark.one_quick_case
 def test_gradients_are_those_of_fake_quantization(op, float_op):
     def ours(x, scale):
         return jnp.sin(jaxq.dequantize(op(jaxq.quantize(x, scale)))).sum()

@@ -33,6 +33,7 @@ def activations(q):
 
 
 @pytest.mark.parametrize("granularity", GRIDS)
+@pytest.mark.one_quick_case
 def test_every_code(granularity):
     scale, zero_point, block_size = GRIDS[granularity]
     q = jaxq.QTensor(CODES, scale, zero_point, block_size=block_size)

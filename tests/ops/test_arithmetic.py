@@ -55,6 +55,7 @@ WAYS = {
 
 
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.one_quick_case
 def test_all_pairs_of_codes(way):
     for scales, zero_points, alpha in list(settings())[: 6 if way == "constant grids" else 2 if "con" in way else None]:
         a, b, out = zip((A, B, None), scales, zero_points)

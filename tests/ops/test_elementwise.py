@@ -29,6 +29,7 @@ def assert_rounds(found, values, scale, zero_point=0):
 
 
 @pytest.mark.parametrize("fn", FUNCTIONS, ids=lambda fn: fn.__name__)
+@pytest.mark.one_quick_case
 def test_eight_bits_go_through_a_table(fn):
     def run(codes):
         return jaxq.elementwise(fn, jaxq.QTensor(codes, 0.043, 100), 0.021, 50)
@@ -42,6 +43,7 @@ def test_eight_bits_go_through_a_table(fn):
 @pytest.mark.parametrize(
     "grid", [{"dtype": qint16}, {"axis": 0}, {"dtype": quint4, "packed": True}, {"axis": 0, "block_size": {1: 4}}]
 )
+@pytest.mark.one_quick_case
 def test_any_grid_in_and_out(grid):
     q, values = tensor(0, (3, 10), **grid)
     assert_allclose(jaxq.elementwise(jnp.tanh, q), np.tanh(values), rtol=1e-5)
@@ -80,6 +82,7 @@ def test_a_function_may_look_values_up():
 
 
 @pytest.mark.parametrize("axis", [-1, 0, (0, 2)])
+@pytest.mark.one_quick_case
 def test_softmax(axis):
     q, values = tensor(0, (3, 4, 9), axis=1)
     mask = np.arange(9) < 7
@@ -96,6 +99,7 @@ def test_an_additive_mask_is_refused():
 
 
 @pytest.mark.parametrize("name", ["table", "direct", "softmax"])
+@pytest.mark.one_quick_case
 def test_gradients_are_those_of_fake_quantization(name):
     (x, _), (weights, _), dtype = floats(0, (4, 6)), floats(1, (4, 6)), qint16 if name == "direct" else qint8
 

@@ -8,7 +8,7 @@ from jax import export
 
 import jaxq
 from jaxq import qint4, quint8
-from jaxq.formats import jax_export
+from jaxq.io.native import jax_export
 from tests.kernels.operands import tensor
 
 RNG = np.random.default_rng(0)

@@ -22,6 +22,7 @@ OPS = {
 
 
 @pytest.mark.parametrize("name", [pytest.param(x, marks=[pytest.mark.slow] * (x == "conv")) for x in OPS])
+@pytest.mark.one_quick_case
 def test_the_zero_point_defaults_to_the_lowest_code(name):
     (op, exact), q = OPS[name], jaxq.quantize(X, 0.25)
     assert_allclose(jaxq.dequantize(op(q, out_scale=1 / 256)), exact.clip(0, 255 / 256), atol=0.5 / 256)

@@ -54,6 +54,7 @@ WAYS = {
 
 
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.one_quick_case
 def test_every_tie(way):
     for scale in SCALES[1:5] if "constant" in way else SCALES:
         x = around_ties(scale)
@@ -89,6 +90,7 @@ def test_the_zero_point_is_added_after_rounding():
 
 
 @pytest.mark.parametrize("dtype", TYPES, ids=str)
+@pytest.mark.one_quick_case
 def test_every_width_saturates_and_round_trips(dtype):
     huge = f32([2.0**22, 1.5 * 2**22, 2.0**23, 1.5 * 2**23, 2.0**24, 2.0**29, 3e9, 1e30, 3.4028235e38, np.inf])
     x = np.concatenate([huge, -huge, huge / 4, -huge / 4, f32([np.nan, -np.nan]), around_ties(0.25, 20).ravel()])
@@ -121,6 +123,7 @@ def test_host_numbers_wider_than_32_bits_saturate():
     ("axis", "block_size", "counts"),
     [(-1, None, (1, 1, 4)), ((0, 2), None, (2, 1, 4)), (2, {1: 3}, (1, 3, 4)), (None, {-2: 4, 2: 3}, (1, 2, 2))],
 )
+@pytest.mark.one_quick_case
 def test_granularities(axis, block_size, counts):
     rng = np.random.default_rng(1)
     x, scale, zero_point = rng.normal(size=(2, 7, 4)), rng.uniform(0.1, 0.4, counts), rng.integers(0, 16, counts)
@@ -141,6 +144,7 @@ def test_granularities(axis, block_size, counts):
 @pytest.mark.parametrize(
     ("dtype", "symmetric"), [(jaxq.qint8, None), (jaxq.qint4, False), (jaxq.quint8, True), (jaxq.quint16, None)]
 )
+@pytest.mark.one_quick_case
 def test_minmax_has_the_same_bits_however_it_is_called(dtype, symmetric):
     rng = np.random.default_rng(2)
     x = (rng.normal(size=(500, 3)) * np.exp(rng.normal(size=(500, 1)))).astype(f32)

@@ -56,6 +56,7 @@ def indices(draw):
 @each_granularity
 @few
 @given(index=indices())
+@pytest.mark.one_quick_case
 def test_indexing(sizes, index):
     q, values = tensor(sizes, one_zero_point=sizes[0] == 0)
     assert_array_equal(values_after(lambda q: q[index], q), values[index], strict=True)
@@ -112,6 +113,7 @@ def shapes(draw):
 @each_granularity
 @few
 @given(shape=shapes())
+@pytest.mark.one_quick_case
 def test_reshape_is_right_or_refused(sizes, shape):
     q, values = tensor(sizes, one_zero_point=sizes[0] == 0)
     try:
@@ -148,6 +150,7 @@ def test_an_empty_tensor_keeps_its_grid():
 @each_granularity
 @settings(max_examples=2)
 @given(axes=st.permutations([1, -1, 0]))
+@pytest.mark.one_quick_case
 def test_transpose(sizes, axes):
     q, values = tensor(sizes)
     assert_array_equal(values_after(lambda q: q.transpose(axes).T, q), values.transpose(axes).T)
@@ -156,6 +159,7 @@ def test_transpose(sizes, axes):
 @each_granularity
 @settings(few, max_examples=few.max_examples // 2)
 @given(other=st.sampled_from([None, *GRANULARITIES]), axis=st.integers(-3, 2), length=st.sampled_from([3, 0, 1, 4]))
+@pytest.mark.one_quick_case
 def test_concatenate(sizes, other, axis, length):
     (a, real_a), (b, real_b) = tensor(sizes), tensor(other or sizes, one_zero_point=True)
     part = (slice(None),) * (axis % 3) + (slice(length),)
@@ -170,6 +174,7 @@ def test_concatenate_onto_one_grid():
 
 
 @each_granularity
+@pytest.mark.one_quick_case
 def test_batched_lets_any_axis_be_mapped(sizes):
     q, values = tensor(sizes)
 

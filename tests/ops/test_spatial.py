@@ -30,6 +30,7 @@ GRIDS = [{"dtype": quint8}, {"axis": 1}, {"dtype": quint4, "axis": 0, "block_siz
         pytest.param("wrap", 2, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.one_quick_case
 def test_pad_rounds_nothing(grid, mode, widths):
     q, values = tensor(0, (2, 5, 10), exact=True, **grid)
     found = jaxq.pad(q, widths, mode)
@@ -38,6 +39,7 @@ def test_pad_rounds_nothing(grid, mode, widths):
 
 
 @pytest.mark.parametrize("cuts, axis", [(2, 2), ([3, 4, -1], -1), (np.array([1, 9]), 1)])
+@pytest.mark.one_quick_case
 def test_split(cuts, axis):
     q, values = tensor(0, (2, 5, 10), exact=True, **GRIDS[2])
     for found, expected in zip(jaxq.split(q, cuts, axis), np.split(values, cuts, axis), strict=True):
@@ -61,6 +63,7 @@ def test_nearest_copies_codes_and_scales(grid):
 @pytest.mark.parametrize(
     "size, antialias, dtype", [((10, 12), True, quint8), ((2, 13), True, qint16), ((3, 4), False, qint8)]
 )
+@pytest.mark.one_quick_case
 def test_linear_rounds_the_exact_value_once(size, antialias, dtype):
     q, values = tensor(0, (2, 5, 6, 3), dtype, axis=3)
     expected = np.einsum("ah,bw,nhwc->nabc", *map(interpolation, (5, 6), size, [antialias] * 2), values)
@@ -91,6 +94,7 @@ def test_linear_across_scales_needs_an_output_grid():
         ((1, 3), {"strides": (2, 2), "padding": "SAME", "rhs_dilation": (1, 2)}),
     ],
 )
+@pytest.mark.one_quick_case
 def test_conv_transpose_is_laxs_with_exact_sums(size, options):
     flipped = options.get("transpose_kernel", False)
     x, x_values = tensor(0, (2, 4, 5, 3), quint8, exact=True)
@@ -109,6 +113,7 @@ def test_conv_transpose_adds_a_copy_of_the_kernel_for_each_input():
 
 
 @pytest.mark.parametrize("length, size, stride, padding", [(3, 2, 2, 0), (6, 3, 2, 1), (5, 2, 2, 1), (2, 3, 2, 0)])
+@pytest.mark.one_quick_case
 def test_ceil_mode_keeps_the_last_window_and_never_counts_its_overhang(length, size, stride, padding):
     q, values = tensor(0, (2, length, 3), quint8, axis=2, exact=True)
     starts = itertools.takewhile(

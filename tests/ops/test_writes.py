@@ -60,6 +60,7 @@ def some_are_quick(cases):
 
 
 @pytest.mark.parametrize("name, index", some_are_quick(INDICES))
+@pytest.mark.one_quick_case
 def test_set_equals_numpy(name, index):
     q, _ = tensor(0, SHAPE, **GRIDS[name])
     values, _ = floats(1, np.empty(SHAPE)[index].shape)
@@ -67,6 +68,7 @@ def test_set_equals_numpy(name, index):
 
 
 @pytest.mark.parametrize("name, shape", some_are_quick([(3, 4, 10), (2, 7, 5)]))
+@pytest.mark.one_quick_case
 def test_dynamic_update_slice_clamps_its_traced_start(name, shape):
     (q, _), (values, _), write = tensor(0, SHAPE, **GRIDS[name]), floats(1, shape), jax.jit(jaxq.dynamic_update_slice)
     for starts in (0, 0, 0), (1, 2, 3), (9, 9, 9), (-1, -5, -6):
@@ -82,6 +84,7 @@ def test_values_broadcast_and_a_traced_index_out_of_range_is_dropped():
 
 
 @pytest.mark.parametrize("dtype, symmetric", [(qint8, True), (qint4, False), (quint8, True), (quint4, False)])
+@pytest.mark.one_quick_case
 def test_a_cache_of_zeros_ends_as_if_it_were_quantized_whole(dtype, symmetric):
     x, _ = floats(0, (5, 8))
 
@@ -132,6 +135,7 @@ def test_a_blockwise_expansion_keeps_its_two_levels():
 @pytest.mark.parametrize(
     "write", [lambda q, x, i: q.at[:, i].set(x[:, 0]), lambda q, x, i: jaxq.dynamic_update_slice(q, x, (0, i, 0))]
 )
+@pytest.mark.one_quick_case
 def test_with_donation_nothing_of_the_tensors_size_is_made(name, write):
     q, _ = tensor(0, (2, 6000, 32), **GRIDS[name])
     memory = jax.jit(write, donate_argnums=0).lower(q, np.ones((2, 1, 32), np.float32), 5).compile().memory_analysis()
@@ -280,6 +284,7 @@ def test_the_first_write_under_grad_vmap_and_shard_map():
     assert_array_equal(jaxq.dequantize(jax.jit(write)(calibrated, x[0])), wanted[0])
 
 
+@pytest.mark.slow
 def test_values_that_their_grid_would_lose_get_a_warning_whose_advice_works():
     zeros = np.zeros((2, 3))
     for q in jaxq.quantize(zeros + 1e-17), jaxq.quantize(zeros, np.ones(2), 0, quint8, axis=0):

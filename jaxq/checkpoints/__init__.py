@@ -1,1 +1,0 @@
-"""Hugging Face checkpoints: other tools' quantized weights in, and compressed-tensors out."""

@@ -1,0 +1,1 @@
+"""Running calibration batches through a model, and summing the statistics that methods ask for."""

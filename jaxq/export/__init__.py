@@ -1,7 +1,0 @@
-"""A converted model as an ONNX graph. `import jaxq` does not load this layer, which needs the `onnx` extra."""
-
-try:
-    import onnx  # noqa: F401
-    import onnx_ir  # noqa: F401
-except ImportError as error:
-    raise ImportError(f'Writing ONNX needs onnx and onnx-ir ({error}). Run: pip install "jaxq[onnx]"') from error

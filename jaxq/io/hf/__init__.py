@@ -1,0 +1,1 @@
+"""Hugging Face checkpoints: reading other tools' quantized weights, and writing compressed-tensors."""

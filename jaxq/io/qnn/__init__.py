@@ -1,0 +1,1 @@
+"""Qualcomm QNN's encodings."""

@@ -1,0 +1,1 @@
+"""Calibration, which chooses the grids of a model's weights and activations."""

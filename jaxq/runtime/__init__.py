@@ -1,0 +1,1 @@
+"""Turning `params` and `qstate` into codes, and running the quantized model."""
