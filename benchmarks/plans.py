@@ -99,7 +99,8 @@ def of_depth(layers: int) -> dict[str, float]:
 
 
 def growth_with_depth() -> None:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+    # A spawned process would start with the peak memory of this one.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver"), max_tasks_per_child=1) as pool:
         shallow, deep = pool.map(of_depth, (10, 100))
     print_header("A residual model", "10 layers", "100 layers", "Ratio")
     for name in shallow:
