@@ -10,10 +10,16 @@ H100_JAX ?= newest
 H100_VENV := .venv-h100-$(H100_JAX)
 H100_PYTHON := JAX_PLATFORMS=cpu JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1 $(H100_VENV)/bin/python
 
-.PHONY: demo chat test test-slow fuzz test-h100 check-device lint bench bench-h100 docs notebooks run-notebooks
+.PHONY: demo train chat test test-slow fuzz test-h100 check-device lint bench bench-h100 docs notebooks run-notebooks
 
 demo: $(VENV)/has-examples
 	$(BIN)/python examples/digits.py
+
+# The int8 products of JAX 0.10.2, the last for Python 3.11, gain little time. So this has an environment of its own.
+train:
+	python=$$($(PYTHON) -c 'import sys; print(sys.executable); sys.exit(sys.version_info < (3, 12))') || \
+		python=$$(.ci/python312) && $(MAKE) PYTHON="$$python" VENV=.venv-newest .venv-newest/has-examples $(ACCELERATOR:%=.venv-newest/has-%)
+	.venv-newest/bin/python examples/train.py $(ARGS)
 
 chat: $(VENV)/has-examples $(DEVICE)
 	$(BIN)/python examples/chat.py $(ARGS)

@@ -26,13 +26,13 @@ def fashion_mnist_rows(options: argparse.Namespace) -> None:
     variables = example.init(seed) if options.timing else example.train_float(training, seed)
     if not options.timing:
         print_row("float", f"{example.accuracy(partial(jax.jit(example.classify), variables), test):.2%}")
-        for bits in 8, 4, 2:
-            plan, qstate = example.calibrated(variables, training[0], bits)
+        for bits in options.bits:
+            plan, qstate = example.calibrated(example.classify, variables, training[0], bits)
             qmodel = plan.convert(variables, qstate)
             print_row(f"{bits}-bit weights, calibrated", f"{example.accuracy(partial(plan.infer, qmodel), test):.2%}")
             if bits < 8:
-                qmodel = plan.convert(*example.train_quantized(plan, variables, qstate, training, seed))
-                print_row("the same, trained", f"{example.accuracy(partial(plan.infer, qmodel), test):.2%}")
+                plan, qmodel = example.train_quantized(training, bits, seed)
+                print_row("trained from scratch", f"{example.accuracy(partial(plan.infer, qmodel), test):.2%}")
             with tempfile.TemporaryDirectory() as folder:
                 jaxq.onnx.save(path := Path(folder, "model.onnx"), plan, qmodel, test[0][:1])
                 print_row("the same in ONNX Runtime", f"{example.accuracy(example.in_onnx_runtime(path), test):.2%}")
@@ -40,16 +40,15 @@ def fashion_mnist_rows(options: argparse.Namespace) -> None:
     images, labels = (x[: example.BATCH] for x in training)
     optimizer = optax.adam(5e-4)
 
-    def step(forward, trained):
-        return jitted(example.make_step(forward, optimizer), trained, None, optimizer.init(trained), images, labels)
+    def step(forward, qstate):
+        trained, statistics = (variables["params"], qstate), {"batch_stats": variables["batch_stats"]}
+        state = trained, statistics, optimizer.init(trained)
+        return jitted(example.make_step(forward, optimizer), *state, images, labels)
 
-    plan, qstate = example.calibrated(variables, training[0], 4)
-    steps = {
-        "float": step(lambda variables, _, images: (example.classify(variables, images), None), variables),
-        "jaxq": step(example.in_integers(plan), (variables, qstate)),
-    }
-    print_row("4-bit training step over float's, both with frozen statistics", over_float(steps))
-    plan, qstate = example.calibrated(variables, training[0], 8)
+    plan, qstate = example.calibrated(example.in_training, variables, training[0], 4)
+    steps = {"float": step(example.in_float, None), "jaxq": step(plan.apply, qstate)}
+    print_row("4-bit training step over float's", over_float(steps))
+    plan, qstate = example.calibrated(example.classify, variables, training[0], 8)
     qmodel = plan.convert(variables, qstate)
     forwards = {"float": jitted(example.classify, variables, images), "jaxq": jitted(plan.infer, qmodel, images)}
     print_row("converted int8 inference time over float's", over_float(forwards))
@@ -82,6 +81,7 @@ def main() -> None:
     parser.add_argument("--timing", action="store_true", help="only the time ratios, with no training or GPTQ")
     parser.add_argument("--data", type=Path, default=fashion_mnist.DEBIAN_FOLDER, help="Fashion-MNIST's folder")
     parser.add_argument("--texts", type=Path, help="the folder of the licence texts")
+    parser.add_argument("--bits", type=int, nargs="+", default=[8, 4, 2], help="of Fashion-MNIST's weights")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     if unknown := set(options.models) - set(tables):

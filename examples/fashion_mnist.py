@@ -1,4 +1,4 @@
-"""Train a residual network with batch norm on Fashion-MNIST, train it on in integers, and ship it to ONNX Runtime.
+"""Train a residual network with batch norm on Fashion-MNIST from scratch in integers, and ship it to ONNX Runtime.
 
     python examples/fashion_mnist.py --bits 4
 
@@ -21,7 +21,7 @@ from tqdm import tqdm
 import jaxq
 
 DEBIAN_FOLDER = Path("/usr/share/datasets/fashion-mnist")
-BATCH = 128
+BATCH, EPOCHS, LEARNING_RATE = 128, 3, 2e-3
 
 
 def load(folder, split):
@@ -57,15 +57,21 @@ def classify(variables, images):
     return Network().apply(variables, images)
 
 
+def in_training(variables, images):
+    """Returns the logits and the new batch statistics."""
+    return Network().apply(variables, images, train=True, mutable=["batch_stats"])
+
+
 def init(seed):
     return jax.jit(Network().init)(jax.random.key(seed), np.zeros((1, 28, 28, 1), np.float32))
 
 
 def make_step(forward, optimizer):
-    """`forward(trained, statistics, images)` gives the logits and the new batch statistics."""
+    """`forward(variables, qstate, images)` gives what `in_training` does. One optimizer trains weights and scales."""
 
     def loss(trained, statistics, images, labels):
-        logits, statistics = forward(trained, statistics, images)
+        params, qstate = trained
+        logits, statistics = forward({"params": params} | statistics, qstate, images)
         return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean(), statistics
 
     @jax.jit
@@ -77,41 +83,44 @@ def make_step(forward, optimizer):
     return step
 
 
-def train(forward, trained, statistics, data, epochs, learning_rate, seed):
+def train(forward, variables, qstate, data, seed):
+    """Returns the trained variables and `qstate`."""
     images, labels = data
     rng, count = np.random.default_rng(seed), len(images) // BATCH
-    batches = np.concatenate([rng.permutation(len(images))[: count * BATCH] for _ in range(epochs)]).reshape(-1, BATCH)
-    optimizer = optax.adam(optax.cosine_decay_schedule(learning_rate, len(batches)))
+    batches = np.concatenate([rng.permutation(len(images))[: count * BATCH] for _ in range(EPOCHS)]).reshape(-1, BATCH)
+    optimizer = optax.adam(optax.cosine_decay_schedule(LEARNING_RATE, len(batches)))
+    trained, statistics = (variables["params"], qstate), {"batch_stats": variables["batch_stats"]}
     step, state = make_step(forward, optimizer), (trained, statistics, optimizer.init(trained))
     for picked in tqdm(batches, "Training", leave=False, disable=None):
         state = jax.block_until_ready(step(*state, images[picked], labels[picked]))
-    return state[:2]
+    (params, qstate), statistics, _ = state
+    return {"params": params} | statistics, qstate
 
 
-def in_float(params, statistics, images):
-    return Network().apply({"params": params} | statistics, images, train=True, mutable=["batch_stats"])
+def in_float(variables, qstate, images):
+    return in_training(variables, images)
 
 
 def train_float(data, seed):
-    variables = init(seed)
-    params, statistics = train(in_float, variables.pop("params"), variables, data, 3, 2e-3, seed)
-    return {"params": params} | statistics
+    return train(in_float, init(seed), None, data, seed)[0]
 
 
-def calibrated(variables, images, bits):
+def prepared(fn, variables, images, bits):
     recipe = jaxq.Recipe(weights=jaxq.Spec(jaxq.QType(bits)), full_integer=True)
-    plan = jaxq.prepare(classify, variables, images[:BATCH], recipe=recipe)
+    return jaxq.prepare(fn, variables, images[:BATCH], recipe=recipe)
+
+
+def calibrated(fn, variables, images, bits):
+    plan = prepared(fn, variables, images, bits)
     return plan, plan.calibrate(variables, np.split(images[: 8 * BATCH], 8))
 
 
-def in_integers(plan):
-    """Each batch norm is folded into its convolution. Its scale and bias train, and its statistics are frozen."""
-    return lambda trained, statistics, images: (plan.apply(*trained, images), statistics)
-
-
-def train_quantized(plan, variables, qstate, data, seed):
-    """One optimizer trains the weights and the scales together."""
-    return train(in_integers(plan), (variables, qstate), None, data, 1, 5e-4, seed)[0]
+def train_quantized(data, bits, seed):
+    """Returns the plan for evaluation and its converted model, in which each batch norm is folded."""
+    plan, qstate = calibrated(in_training, variables := init(seed), data[0], bits)
+    variables, qstate = train(plan.apply, variables, qstate, data, seed)
+    plan = prepared(classify, variables, data[0], bits)
+    return plan, plan.convert(variables, qstate)
 
 
 def accuracy(forward, data):
@@ -137,11 +146,11 @@ def main():
     variables = train_float(training, options.seed)
     print(f"float: {accuracy(partial(jax.jit(classify), variables), test):.2%}")
 
-    plan, qstate = calibrated(variables, training[0], options.bits)
+    plan, qstate = calibrated(classify, variables, training[0], options.bits)
     print(f"{options.bits}-bit, calibrated: {accuracy(partial(plan.apply, variables, qstate), test):.2%}")
 
-    qmodel = plan.convert(*train_quantized(plan, variables, qstate, training, options.seed))
-    print(f"{options.bits}-bit, trained: {accuracy(partial(plan.infer, qmodel), test):.2%}")
+    plan, qmodel = train_quantized(training, options.bits, options.seed)
+    print(f"{options.bits}-bit, trained from scratch: {accuracy(partial(plan.infer, qmodel), test):.2%}")
 
     jaxq.onnx.save(options.out, plan, qmodel, test[0][:1])
     print(f"{options.out} in ONNX Runtime: {accuracy(in_onnx_runtime(options.out), test):.2%}")

@@ -4,6 +4,7 @@ from jaxq import aimet, hf, onnx, plot, qnn
 from jaxq.calibrate.choose import choose_qparams
 from jaxq.calibrate.noise import sqnr
 from jaxq.calibrate.observers import Observer
+from jaxq.calibrate.spec import Spec
 from jaxq.collect.batches import Batch
 from jaxq.core.grad_carrier import differentiable
 from jaxq.core.qparams import QParams
@@ -36,7 +37,7 @@ from jaxq.ops.shape import batched
 from jaxq.ops.sharding import partition_specs, shard
 from jaxq.ops.writes import dynamic_update_slice
 from jaxq.plan import Plan, prepare
-from jaxq.planning.recipe import Recipe, Spec
+from jaxq.planning.recipe import Recipe
 
 __all__ = [
     "Batch",

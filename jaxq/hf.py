@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
+from jaxq.calibrate.spec import Spec
 from jaxq.core import checks
 from jaxq.io.atomic import FilePath, as_path
 from jaxq.io.hf.folder import open_folder
 from jaxq.io.hf.fused import with_shared_scales
 from jaxq.io.hf.reader import Placement, read_checkpoint
 from jaxq.io.hf.writer import write_checkpoint
-from jaxq.planning.recipe import Spec
 
 __all__ = ["load", "save", "share_scales"]
 

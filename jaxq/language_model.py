@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from jaxq.calibrate.spec import Spec, usual_method
 from jaxq.collect.batches import Batch, as_batch, call_of, iterable, listed_calls, warn_of_many_shapes
 from jaxq.core.qtype import qint4, qint8
 from jaxq.graph.trees import Partitioned
@@ -15,7 +16,7 @@ from jaxq.planning.activation_grids import row_name
 from jaxq.planning.call_warnings import CallWatcher
 from jaxq.planning.prepared import PreparedModel, prepare_model
 from jaxq.planning.prequantized import partition_params
-from jaxq.planning.recipe import Recipe, Spec, matches, usual_method
+from jaxq.planning.recipe import Recipe, matches
 from jaxq.runtime import validation
 
 _INT4 = Recipe(Spec(qint4, block_size=64), None)
@@ -70,7 +71,8 @@ def quantize_language_model(
     # Where the only errors are those of 8-bit rounding, a sequential correction would fit their noise.
     sequential = any(site.is_static or site.stored.spec.dtype.bits < 8 for site in model.program.sites)
     if tied := _tied_output_layers(model, found):
-        model = with_rules(model.recipe, ((path, Recipe(Spec(qint8), None)) for path in tied))
+        table = Recipe(Spec(qint8), None, gradients=recipe.gradients)
+        model = with_rules(model.recipe, ((path, table) for path in tied))
 
     qstate, outliers = calibrate(model, found, calls)
     if exempt := _exemptions(model, outliers):

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 
+from jaxq.calibrate.spec import Spec
 from jaxq.collect.batches import Batch, call_of, iterable, listed_calls, refuse_batch, warn_of_many_shapes
 from jaxq.core.checks import is_tracer
 from jaxq.core.grad_carrier import carriers_are_leaves
@@ -15,6 +16,7 @@ from jaxq.core.qtype import qint8
 from jaxq.graph.argument_names import takes
 from jaxq.graph.trees import Partitioned, partition
 from jaxq.methods.calibration.method import calibrate
+from jaxq.methods.calibration.moving_ranges import update_ranges
 from jaxq.methods.calibration.outliers import warn_of_outliers
 from jaxq.methods.gptq.method import round_weights
 from jaxq.methods.report.measure import Metric, make_report
@@ -23,7 +25,7 @@ from jaxq.methods.search import search
 from jaxq.planning.call_warnings import CallWatcher
 from jaxq.planning.prepared import PreparedModel, prepare_model
 from jaxq.planning.prequantized import partition_params
-from jaxq.planning.recipe import Recipe, Spec
+from jaxq.planning.recipe import Recipe
 from jaxq.runtime import fitting, inference, validation
 from jaxq.runtime.conversion import convert
 from jaxq.runtime.folding import Folding
@@ -31,6 +33,7 @@ from jaxq.runtime.parts import as_qmodel
 from jaxq.runtime.summary import Summary, summarize_model
 
 _INT8, _INT8_WEIGHTS = Recipe(), Spec(qint8)
+_MOMENTUM = 0.99
 
 
 def prepare(fn: Callable[..., Any], params: Any, /, *args: Any, recipe: Recipe = _INT8, **kwargs: Any) -> "Plan":
@@ -82,8 +85,8 @@ class Plan:
 
     It is hashable and static under `jit`, and holds none of the parameters.
 
-    `calibrate`, `gptq`, `report` and `search` pass on to `fn` the keyword arguments that `prepare` got, unless they are
-    given others. `apply` and `infer` pass on only their own.
+    `apply` and `infer` pass on to `fn` only their own keyword arguments. The other methods also pass on those that
+    `prepare` got, unless they are given others.
     """
 
     _model: PreparedModel
@@ -168,6 +171,36 @@ class Plan:
         """
         return self._run(inference.apply, _call(args, kwargs), self._partitioned(params), qstate)
 
+    def update_ranges(self, params: Any, qstate: Any, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """Moves the range of each calibrated activation towards that of one batch, as a moving average.
+
+        Each end of a range becomes `momentum * old + (1 - momentum) * new`. The keyword `momentum` defaults to 0.99,
+        unless `fn` has one of that name. This costs a forward pass in float, and can be called inside a training step.
+
+        Args:
+            params: The float parameters, with the structure and shapes that `prepare` got.
+            qstate: The scales and zero points, from `calibrate` or from training.
+            *args: The arguments of `fn` after `params`, or one `Batch`.
+            **kwargs: `momentum`, and keyword arguments of `fn`, which override those that `prepare` got.
+
+        Returns:
+            A `qstate` of the same structure, in which only the activations' entries have changed.
+
+        Examples:
+            >>> w, x = jnp.ones((4, 2)), jnp.ones((1, 4))
+            >>> plan = jaxq.prepare(lambda w, x: x @ w, w, x)
+            >>> qstate = plan.update_ranges(w, plan.calibrate(w, [(x,)]), 3 * x, momentum=0.5)
+            >>> plan.apply(w, qstate, 3 * x).round(3).tolist()  # The range now ends at 2.
+            [[8.0, 8.0]]
+        """
+        momentum = _MOMENTUM if self._passes_on("momentum") else kwargs.pop("momentum", _MOMENTUM)
+        if not is_tracer(momentum) and not 0 <= momentum <= 1:
+            raise ValueError(f"momentum must lie between 0 and 1, got {momentum!r}. Try 0.99.")
+        with carriers_are_leaves(True):
+            return self._jitted(update_ranges)(
+                self._one_batch(args, kwargs), self._partitioned(params), qstate, momentum
+            )
+
     def convert(self, params: Any, qstate: Any) -> dict[str, Any]:
         """Converts the float parameters to the quantized model that you ship.
 
@@ -231,9 +264,7 @@ class Plan:
         """
         metric = kwargs.pop("metric") if callable(kwargs.get("metric")) and not self._passes_on("metric") else None
         model, found = fitting.for_qstate(self._model, qstate), self._params(params)
-        is_batch, kwargs = len(args) == 1 and isinstance(args[0], Batch), self._kwargs | kwargs
-        call = self._watcher.see(call_of(args[0], kwargs) if is_batch else _call(args, kwargs))
-        return make_report(model, found, qstate, call, metric)
+        return make_report(model, found, qstate, self._watcher.see(self._one_batch(args, kwargs)), metric)
 
     def search(
         self,
@@ -312,6 +343,10 @@ class Plan:
 
     def _params(self, params: Any) -> Partitioned:
         return validation.checked_params(self._model, self._partitioned(params))
+
+    def _one_batch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Partitioned:
+        is_batch, kwargs = len(args) == 1 and isinstance(args[0], Batch), self._kwargs | kwargs
+        return call_of(args[0], kwargs) if is_batch else _call(args, kwargs)
 
     def _calls(self, batches: Iterable[Any], kwargs: dict[str, Any]) -> Iterator[Partitioned]:
         calls = (call_of(batch, self._kwargs | kwargs) for batch in iterable(batches))

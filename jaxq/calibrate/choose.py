@@ -1,5 +1,9 @@
 """Choosing a grid for one array."""
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,13 +14,13 @@ from jaxq.calibrate import microscaling, ranges
 from jaxq.calibrate.observers import Observer
 from jaxq.calibrate.range_methods.interface import Sample, Values, check_method, range_method
 from jaxq.core import checks
+from jaxq.core.devices import replicated
 from jaxq.core.granularity import Axis, Blocks, BlockSize, Shape, grouped
 from jaxq.core.jit import compiled
 from jaxq.core.qparams import QParams, from_grid
 from jaxq.core.qtype import QTypeLike, qint8
 from jaxq.core.scales import ScaleDtype, as_scale_dtype, check_scale_fits, chosen_scale, stored_scale
 from jaxq.core.two_level import byte_multipliers
-from jaxq.kernels.devices import replicated
 
 
 def choose_qparams(
@@ -63,9 +67,14 @@ def choose_qparams(
     """
     check_method(method, percentile)
     options = Observer(dtype, symmetric=symmetric, axis=axis, block_size=block_size, percentile=percentile)
+    return checked_choice(functools.partial(choose, method=method), x, options, scale_dtype)
+
+
+def checked_choice(chooser: Callable[..., QParams], x: ArrayLike, options: Observer, scale_dtype: Any) -> QParams:
+    """Call `choose` or `choose_enclosing`, and check that the scales can be stored as `scale_dtype`."""
     stored_as = as_scale_dtype(scale_dtype)
     microscaling.check_symmetric(stored_as, options.symmetric)
-    qparams = choose(checks.as_array(x, "x"), method=method, options=options, scale_dtype=stored_as)
+    qparams = chooser(checks.as_array(x, "x"), options=options, scale_dtype=stored_as)
     check_scale_fits(qparams._leaves[0], stored_as, "A scale for x", was_chosen=True)
     return qparams
 
@@ -80,7 +89,10 @@ def choose(
     """
     dtype, symmetric, chosen = options.dtype, options.symmetric, range_method(method if x.size else "minmax")
     counts, blocks = options.granularity.layout(x.shape)
-    low, high = ranges.finite_range(x, counts, blocks)
+    if method == "minmax" and symmetric:  # This takes one pass over the values in place of two.
+        low = -(high := ranges.finite_extent(x, counts, blocks))
+    else:
+        low, high = ranges.finite_range(x, counts, blocks)
     if data := _values(x, importance, counts, blocks) if chosen.reads_values else None:
         per_scale = [1 if axis in data.axes else n for axis, n in enumerate(data.values.shape)]
         low, high = low.reshape(per_scale), high.reshape(per_scale)
@@ -94,6 +106,23 @@ def choose(
     if scale_dtype is not None and not symmetric:
         grid = grid._replace(zero_point=ranges.affine_zero_point(low, stored_scale(grid.scale, scale_dtype), dtype))
     return from_grid(grid)
+
+
+@compiled
+def choose_enclosing(x: Array, *, options: Observer, scale_dtype: ScaleDtype) -> QParams:
+    """Choose a grid on which every value lies between two codes, as unbiased rounding needs.
+
+    A min-max grid can fall short at one end, because its zero point or its one-byte scale is rounded.
+    """
+    dtype, (counts, blocks) = options.dtype, options.granularity.layout(x.shape)
+    low, high = ranges.finite_range(x, counts, blocks)
+    if byte_multipliers(scale_dtype):
+        return from_grid(microscaling.enclosing_grid(jnp.maximum(-low, high), dtype, blocks, str(scale_dtype)))
+    grid = ranges.range_grid(low, high, dtype, options.symmetric, blocks)
+    if not options.symmetric:
+        zero_point = jnp.clip(grid.zero_point, jnp.int32(low < 0) + dtype.qmin, dtype.qmax - jnp.int32(high > 0))
+        grid = grid._replace(scale=ranges.scale_around(low, high, zero_point, dtype), zero_point=zero_point)
+    return from_grid(grid._replace(scale=chosen_scale(grid.scale, scale_dtype), scale_dtype=scale_dtype))
 
 
 def _values(x: Array, importance: Array | None, counts: Shape, blocks: Blocks) -> Values:

@@ -34,6 +34,12 @@ def without_clipping(grid: Grid, extent: Array) -> Grid:
     return _shifted(grid, clips.astype(jnp.int32))
 
 
+def enclosing_grid(extent: Array, dtype: QType, blocks: Blocks, kind: str) -> Grid:
+    """Build the grid with each scale rounded up, so that no value lies beyond the last code."""
+    grid = covering_grid(extent, dtype, blocks, kind)
+    return _shifted(grid, (extent > grid.step * grid.element.largest).astype(jnp.int32))
+
+
 def with_least_error(grid: Grid, values: Array, shared: Shape, importance: Array | None) -> Grid:
     """Give each block the best of the scales near its own. Its own is tried first, so the result is never worse."""
 

@@ -1,17 +1,23 @@
 """The range of values that a grid should cover, and the grid for a range."""
 
+import functools
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxq.core.devices import may_be_split
 from jaxq.core.element import element_of
 from jaxq.core.granularity import Blocks, Shape, grouped
 from jaxq.core.grid import Grid
 from jaxq.core.qtype import QType
 from jaxq.core.rounding import divide, widen
 from jaxq.core.scales import clamp_scale
+from jaxq.core.sizes import is_symbolic
 
 DEFAULT_PERCENTILE = 99.99
+_PARTS, _LEAST_SIZE_FOR_PARTS = 8, 2**16
+_INFINITY_BITS = 0x7F800000
 
 
 def is_symmetric(dtype: QType, symmetric: bool | None) -> bool:
@@ -35,6 +41,27 @@ def finite_range(x: Array, counts: Shape, blocks: Blocks) -> tuple[Array, Array]
     x, kept = counted(x)
     x, shared = grouped(jnp.where(kept, x, 0), counts, blocks)
     return x.min(shared, initial=0).reshape(counts), x.max(shared, initial=0).reshape(counts)
+
+
+def finite_extent(x: Array, counts: Shape, blocks: Blocks) -> Array:
+    """Return, for each scale, the largest magnitude of the values that count."""
+    x, kept = counted(x)
+    return largest_magnitudes(jnp.where(kept, x, 0), counts, blocks)
+
+
+def largest_magnitudes(x: Array, counts: Shape, blocks: Blocks) -> Array:
+    """Return, for each scale, the largest magnitude of float32 values. NaN counts as infinity.
+
+    XLA's CPU compiler writes a reduction's operand to memory. So parts of it are first compared elementwise, which
+    fuses with the work that made them. They are compared by their bits, since a float maximum can skip NaN there.
+    """
+    x, shared = grouped(x, counts, blocks)
+    parts = [lax.bitcast_convert_type(x, jnp.int32) & 0x7FFFFFFF]
+    if not (is_symbolic(*x.shape) or may_be_split(x) or blocks) and x.size >= _LEAST_SIZE_FOR_PARTS:
+        axis = next((axis for axis in shared if x.shape[axis] % _PARTS == 0), None)
+        parts = parts if axis is None else jnp.split(parts[0], _PARTS, axis)
+    bits = jnp.minimum(functools.reduce(jnp.maximum, parts), _INFINITY_BITS)
+    return lax.bitcast_convert_type(bits, jnp.float32).max(shared, initial=0).reshape(counts)
 
 
 def range_grid(low: Array, high: Array, dtype: QType, symmetric: bool | None, blocks: Blocks = ()) -> Grid:

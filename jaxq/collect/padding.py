@@ -15,12 +15,12 @@ from jax import Array
 
 from jaxq.collect.batches import arrays_in_first_argument
 from jaxq.collect.padding_rules import ALIGNING, FIRST_INDEX, RULES, WINDOWED, CannotFollow
+from jaxq.core.devices import replicated
 from jaxq.core.granularity import Shape
 from jaxq.core.warn import listed, warn
 from jaxq.graph.dependence import depending_on
-from jaxq.graph.nodes import Alias, Binding, ControlFlow, Graph, Group, Node, Passing, Scan, Value, While
+from jaxq.graph.nodes import Alias, Binding, ControlFlow, Graph, Group, Node, Passing, Scan, ShardMap, Value, While
 from jaxq.graph.trees import Partitioned
-from jaxq.kernels.devices import replicated
 from jaxq.planning.program import Padding, Program
 
 # This is a value's mask, or the name of the op at which the mask was lost, or None if the value has no padding.
@@ -158,6 +158,9 @@ class _Follower:
 
     def node(self, node: Node, ahead: list[Node], nodes: list[Node]) -> None:
         """Appends the node's replacement to `nodes`, and the nodes that must compute its masks first to `ahead`."""
+        if isinstance(node, ShardMap):  # A mask is not split with its value, so it is lost here.
+            lost = [node.name if self.masks.get(value) else None for value in node.inputs]
+            self.masks.update(zip(node.regions[0].inputs, lost))
         if isinstance(node, ControlFlow):
             nodes.extend(self.loop(node, ahead) if isinstance(node, Scan | While) else [self.branches(node)])
         elif isinstance(node, Group) or (node.regions and node.name in _CALLS):

@@ -52,7 +52,8 @@ def run_stage(states: list[States], inputs: list[list[Any]], arrays: list[Any], 
     taps: dict[Value, Tap] = {}
     for number, statistic in enumerate(job.statistics):
         for key, subject in job.subjects(statistic):
-            update = functools.partial(_update, statistic, subject, given[number].get(key))
+            runs[-1].inputs[own_given := Value(None)] = given[number].get(key)
+            update = functools.partial(_update, statistic, subject, own_given)
             for value in map(job.program.without_padding, subject.observed):
                 taps[value] = Tap((number, key), tuple(job.state_axes(subject)), update, taps.get(value))
     _, found = runs[-1](taps, {(number, key): own[key] for number, own in enumerate(states) for key in own})
@@ -70,6 +71,6 @@ def _run(job: Job, inputs: list[Any], arrays: Any, replacements: Replacements | 
     return Run(job.program, job.stage, values, replacements(job.program, arrays) if replacements else {})
 
 
-def _update(statistic: Statistic[Any], subject: Subject, given: Any, x: Array, state: Any, scope: Scope) -> Any:
+def _update(statistic: Statistic[Any], subject: Subject, given: Value, x: Array, state: Any, scope: Scope) -> Any:
     layer = scope.layer(subject.layers.counters)
-    return x, statistic.update(subject, state, x, jax.tree.map(lambda leaf: of_layer(leaf, layer), given), scope)
+    return x, statistic.update(subject, state, x, jax.tree.map(lambda leaf: of_layer(leaf, layer), scope[given]), scope)

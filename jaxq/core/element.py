@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxq.core.qtype import QType, nf4
+from jaxq.core.qtype import QType, binary, nf4
 from jaxq.core.rounding import round_to_float
 
 # For |v| < 2**22, adding this leaves v, rounded to nearest even, in the low bits of the sum.
@@ -43,6 +43,10 @@ class IntegerElement:
     def nearest(self, scaled: Array, zero_point: Array | float) -> Array:
         """Compute `decode(encode(scaled))` entirely in float32. `zero_point` must be float32 too."""
         return jnp.clip(jnp.round(scaled), float(self.dtype.qmin) - zero_point, float(self.dtype.qmax) - zero_point)
+
+    def drawn(self, scaled: Array, noise: Array) -> Array:
+        """Round to one of the two neighbours at random, so that the mean is `scaled`. `noise` is uniform in [0, 1)."""
+        return _drawn_whole(scaled, noise)
 
     def clips(self, scaled: Array, nearest: Array) -> Array:
         """Mark where `scaled` lies beyond the end codes, given the result of `nearest` for it."""
@@ -111,6 +115,10 @@ class FloatElement(_UnevenElement):
     def nearest(self, scaled: Array, zero_point: Any = 0) -> Array:
         return jnp.copysign(round_to_float(jnp.minimum(abs(scaled), self.largest), self.float_type), scaled)
 
+    def drawn(self, scaled: Array, noise: Array) -> Array:
+        to_whole = functools.partial(_drawn_whole, noise=noise)
+        return jnp.copysign(round_to_float(jnp.minimum(abs(scaled), self.largest), self.float_type, to_whole), scaled)
+
     def clips(self, scaled: Array, nearest: Array) -> Array:
         return round_to_float(jnp.minimum(abs(scaled), 2 * self.largest), self.float_type) > self.largest
 
@@ -157,6 +165,10 @@ class TableElement(_UnevenElement):
     def nearest(self, scaled: Array, zero_point: Any = 0) -> Array:
         return self.decode(self.encode(scaled))
 
+    def drawn(self, scaled: Array, noise: Array) -> Array:
+        gaps = zip(self.values, np.diff(self.values))
+        return self.decode(functools.reduce(jnp.add, [jnp.int32(scaled - low > noise * gap) for low, gap in gaps]))
+
     def clips(self, scaled: Array, nearest: Array) -> Array:
         """Mark the values that lie more than half a step beyond an end code, as the other types do."""
         low, high = (1.5 * self.values[end] - 0.5 * self.values[inner] for end, inner in ((0, 1), (-1, -2)))
@@ -174,14 +186,32 @@ class TableElement(_UnevenElement):
         return options[0]
 
 
+class BinaryElement(TableElement):
+    """The sign of a value. Zero counts as positive."""
+
+    def encode(self, scaled: Array, zero_point: Any = 0) -> Array:
+        return (scaled >= 0).astype(self.storage)
+
+    def zero_code(self, zero_point: Array) -> Array:
+        raise TypeError("This op needs a code for zero, which a binary tensor lacks. Requantize it to jaxq.qint2.")
+
+
 Element: TypeAlias = IntegerElement | FloatElement | TableElement
 
 
 @functools.cache
 def element_of(dtype: QType) -> Element:
+    if dtype == binary:
+        return BinaryElement(dtype, np.array([-1, 1], np.float32))
     if dtype == nf4:
         return TableElement(dtype, np.array(_NF4, np.float32))
     return IntegerElement(dtype) if dtype.is_integer else FloatElement(dtype)
+
+
+def _drawn_whole(x: Array, noise: Array) -> Array:
+    # `floor(x + noise)` would be biased for a large x, where the sum has few bits left for the noise.
+    lower = jnp.floor(x)
+    return jnp.where(noise < x - lower, lower + 1, lower)
 
 
 def _as_float(bits: Array) -> Array:

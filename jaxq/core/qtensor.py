@@ -280,6 +280,10 @@ def grad_carrier_of(q: QTensor) -> Array | None:
     return restored(q._data.carrier, transforms_of(q)) if type(q._data) is WithCarrier else None
 
 
+def without_carrier(q: QTensor) -> QTensor:
+    return unflatten_qtensor(q._static, (stored_codes(q), *q._leaves))
+
+
 def packing_of(q: QTensor) -> Packing | None:
     return q._static.packing
 

@@ -13,7 +13,8 @@ class QType:
     """An integer type for the codes of a quantized tensor.
 
     Args:
-        bits: The number of bits, from 2 to 16. A signed type may also have 32.
+        bits: The number of bits, from 2 to 16. A signed type may also have 32. `QType(1)` is binary: its codes 0 and 1
+            stand for minus and plus the scale, and it has no zero.
         signed: Whether codes can be negative.
         narrow: Whether to leave out the lowest code, so that a signed range is symmetric.
 
@@ -30,9 +31,13 @@ class QType:
     def __post_init__(self) -> None:
         if not isinstance(self.bits, int | np.integer):
             raise TypeError(f"bits must be an int, got {self.bits!r}. Write, for example, QType(4).")
-        if not (2 <= self.bits <= 16 or (self.bits == 32 and self.signed)):
+        if self.bits == 1:
+            if self.narrow:
+                raise ValueError("A binary type cannot be narrow, as it would have one code left. Write QType(1).")
+            object.__setattr__(self, "signed", False)  # As with the float types, a code is a bit pattern.
+        if not (1 <= self.bits <= 16 or (self.bits == 32 and self.signed)):
             raise ValueError(
-                f"bits={self.bits} with signed={self.signed} is not supported. Use 2 to 16 bits, or signed 32."
+                f"bits={self.bits} with signed={self.signed} is not supported. Use 1 to 16 bits, or signed 32."
             )
         for name, kind in ("bits", int), ("signed", bool), ("narrow", bool):
             object.__setattr__(self, name, kind(getattr(self, name)))
@@ -49,10 +54,12 @@ class QType:
 
     @property
     def is_integer(self) -> bool:
-        """Whether the codes are integers. It is False for float8, float4 and NF4, whose codes are bit patterns."""
-        return True
+        """Whether the codes are integers. It is False for float8, float4, NF4 and binary codes."""
+        return self.bits > 1
 
     def __repr__(self) -> str:
+        if self.bits == 1:
+            return "binary"
         return f"q{'' if self.signed else 'u'}int{self.bits}{'_narrow' if self.narrow else ''}"
 
 
@@ -82,6 +89,14 @@ class FloatType(QType):
 
 QTypeLike: TypeAlias = QType | DTypeLike
 
+
+def integer_type(bits: int, signed: bool = True) -> QType:
+    """The type for a width that another tool names. One bit there means 0 and 1, which `QType(1)` does not."""
+    if bits == 1:
+        raise ValueError("bits=1 is not supported for an integer grid. Use 2 to 16 bits.")
+    return QType(bits, signed)
+
+
 qint2 = QType(2)
 quint2 = QType(2, signed=False)
 qint4 = QType(4)
@@ -95,7 +110,9 @@ float8_e4m3fn = FloatType(8, name="float8_e4m3fn")
 float8_e5m2 = FloatType(8, name="float8_e5m2")
 float4_e2m1fn = FloatType(4, name="float4_e2m1fn")
 nf4 = FloatType(4, name="nf4")
-FLOAT_TYPES = {dtype.name: dtype for dtype in (float8_e4m3fn, float8_e5m2, float4_e2m1fn, nf4)}
+binary = QType(1)
+# These are the types whose codes are not integers, by the names that files use.
+FLOAT_TYPES = {str(dtype): dtype for dtype in (float8_e4m3fn, float8_e5m2, float4_e2m1fn, nf4, binary)}
 
 
 def as_qtype(dtype: Any, name: str = "dtype") -> QType:

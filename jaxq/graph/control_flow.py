@@ -1,4 +1,4 @@
-"""All that jaxq knows about `scan`, `while_loop`, `cond` and `checkpoint`: how to read and run each."""
+"""All that jaxq knows about `scan`, `while_loop`, `cond`, `checkpoint` and `shard_map`: how to read and run each."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -10,7 +10,9 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, primitives
 
-from jaxq.graph.nodes import Checkpoint, Cond, ControlFlow, Graph, Passing, Scan, Value, While
+from jaxq.core.qtensor import QTensor
+from jaxq.graph.nodes import Checkpoint, Cond, ControlFlow, Graph, Passing, Scan, ShardMap, Value, While
+from jaxq.ops.sharding import partition_specs
 
 # This takes a region, its own input values and the taps' states. It returns the region's outputs and the new states.
 RunRegion: TypeAlias = Callable[[Graph, dict[Value, Any], Any], tuple[list[Any], Any]]
@@ -50,6 +52,11 @@ def read(eqn: JaxprEqn) -> ControlFlowParts | None:
     if eqn.primitive is primitives.remat_p or wrapped == "RematTraced":
         options = {"policy": params["policy"], "prevent_cse": bool(np.any(params["prevent_cse"]))}
         return ControlFlowParts(Checkpoint, [(params["jaxpr"], operands)], {}, options)
+    if eqn.primitive.name == "shard_map":
+        options = {name: params[name] for name in ("mesh", "in_specs", "out_specs", "check_vma")}
+        options["axes"] = tuple(name for name in params["mesh"].axis_names if name in params["newly_manual_axes"])
+        sharded = dict.fromkeys(operands, Passing.SHARDED)
+        return ControlFlowParts(ShardMap, [(params["jaxpr"], operands)], sharded, options)
     return None
 
 
@@ -89,6 +96,24 @@ def run_control_flow(node: ControlFlow, inputs: list[Any], states: Any, run: Run
     return lax.switch(inputs[0], [lambda branch=branch: run(branch, {}, states) for branch in node.regions])
 
 
+def run_shard_map(
+    node: ShardMap, inputs: list[Any], around: dict[Value, Any], states: Any, run: RunRegion
+) -> tuple[list[Any], Any]:
+    """Like `run_control_flow`. Every device gets the values `around` the node whole."""
+    (body,) = node.regions
+    specs = [partition_specs(x, node.mesh, s) if isinstance(x, QTensor) else s for x, s in zip(inputs, node.in_specs)]
+    return jax.shard_map(
+        lambda inputs, whole, states: run(
+            body, dict(zip([*body.inputs, *around], inputs + whole, strict=True)), states
+        ),
+        mesh=node.mesh,
+        in_specs=(specs, jax.P(), jax.P()),
+        out_specs=(list(node.out_specs), jax.P()),
+        axis_names=set(node.axes),
+        check_vma=node.check_vma,
+    )(inputs, list(around.values()), states)
+
+
 def _scan(node: Scan, inputs: list[Any], states: Any, run: RunRegion) -> tuple[list[Any], Any]:
     (body,), carried = node.regions, node.carried
 
@@ -99,7 +124,11 @@ def _scan(node: Scan, inputs: list[Any], states: Any, run: RunRegion) -> tuple[l
 
     stacked = jnp.arange(node.length, dtype=jnp.int32), inputs[carried:]
     (end, states), outputs = lax.scan(
-        step, (inputs[:carried], states), stacked, reverse=node.reverse, unroll=node.unroll
+        jax.checkpoint(step, prevent_cse=False) if node.recomputes else step,
+        (inputs[:carried], states),
+        stacked,
+        reverse=node.reverse,
+        unroll=node.unroll,
     )
     return end + outputs, states
 

@@ -12,7 +12,7 @@ import numpy as np
 from jaxq.graph import numpy_probe
 from jaxq.graph.dependence import live_nodes
 from jaxq.graph.evaluate import evaluate
-from jaxq.graph.import_jaxpr import import_jaxpr
+from jaxq.graph.import_jaxpr import import_jaxpr, jaxpr_of
 from jaxq.graph.nodes import Graph, Layer, Node, Value
 
 _STEP = 1e-6  # This is the step of the finite differences, which are taken in float64.
@@ -32,10 +32,10 @@ def _matches_finite_differences(layer: Node) -> bool:
     (source,), (body,) = layer.inputs, layer.regions
 
     def tangent(x: jax.Array, direction: jax.Array) -> jax.Array:
-        return jax.jvp(lambda x: evaluate(body, {source: x})[0][0], (x,), (direction,))[1]
+        with body.nodes[0].in_context():
+            return jax.jvp(lambda x: evaluate(body, {source: x})[0][0], (x,), (direction,))[1]
 
-    with body.nodes[0].in_context():
-        derivative = import_jaxpr(jax.make_jaxpr(tangent)(source.aval, source.aval))
+    derivative = import_jaxpr(jaxpr_of(tangent, source, source))
     x = numpy_probe.samples(source.shape)
     direction = np.random.default_rng(0).uniform(-1, 1, x.shape)
     found = _output(derivative, dict(zip(derivative.inputs, (x, direction))))

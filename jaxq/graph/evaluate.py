@@ -6,11 +6,13 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
-from jax import Array
+import jax.numpy as jnp
+from jax import Array, lax
 
+from jaxq.core.devices import varying_like
 from jaxq.core.grad_carrier import carriers_are_leaves
 from jaxq.graph import control_flow
-from jaxq.graph.nodes import ControlFlow, Graph, Group, Node, Value
+from jaxq.graph.nodes import ControlFlow, Graph, Group, Node, ShardMap, Value
 
 States: TypeAlias = dict[Any, Any]  # The state of each tap, by its key.
 # This returns a value's replacement. It runs before any tap sees the value.
@@ -45,6 +47,7 @@ class Scope:
     values: collections.ChainMap[Value, Any]
     taps: Mapping[Value, Tap]
     replacements: Mapping[Value, Replace]
+    mesh_axes: tuple[Any, ...] = ()  # These are the axes of the `shard_map`s around the region.
 
     def __getitem__(self, value: Value) -> Any:
         return self.values[value] if value.constant is None else value.constant
@@ -88,7 +91,13 @@ class Scope:
         values = (v for region in inside for made in (region.inputs, *(n.outputs for n in region.nodes)) for v in made)
         keys = {tap.key for value in values if value not in node.outputs for tap in self._taps_on(value)}
         own = {key: states[key] for key in keys if key in states}
-        if isinstance(node, ControlFlow):
+        if isinstance(node, ShardMap):
+            # A `shard_map` cannot close over an array that is on a mesh. So the values around it that are no part of
+            # the user's function, such as grids and the counters of scans, are passed in.
+            around = {key: x for key, x in self.values.items() if not isinstance(key.aval, jax.core.ShapedArray)}
+            run = dataclasses.replace(self, mesh_axes=self.mesh_axes + node.axes).run
+            results, own = control_flow.run_shard_map(node, inputs, around, own, run)
+        elif isinstance(node, ControlFlow):
             results, own = control_flow.run_control_flow(node, inputs, own, self.run)
         else:
             results, own = self.run(node.regions[0], {}, own)
@@ -97,7 +106,24 @@ class Scope:
     def _tapped(self, tap: Tap, value: Array, states: States) -> tuple[Array, States]:
         layer, state = self.layer(tap.counters), states[tap.key]
         if not layer:
-            value, state = tap.update(value, state, self)
+            value, state = self._updated(tap, value, state)
             return value, states | {tap.key: state}
-        value, new = tap.update(value, jax.tree.map(lambda leaf: leaf[layer], state), self)
+        value, new = self._updated(tap, value, jax.tree.map(lambda leaf: leaf[layer], state))
         return value, states | {tap.key: jax.tree.map(lambda leaf, entry: leaf.at[layer].set(entry), state, new)}
+
+    def _updated(self, tap: Tap, value: Array, state: Any) -> tuple[Array, Any]:
+        """Inside `shard_map`, the devices update the state in turn, so that all end with one that saw every shard."""
+        if not self.mesh_axes:
+            return tap.update(value, state, self)
+        device = lax.axis_index(self.mesh_axes)
+
+        def on_own_shard(state: Any) -> tuple[Array, Any]:
+            return tap.update(value, jax.tree.map(lambda leaf: varying_like(leaf, device), state), self)
+
+        def turn(whose: Array, state: Any) -> Any:
+            def shared(leaf: Array) -> Array:
+                return lax.psum(jnp.where(device == whose, leaf, 0), self.mesh_axes).astype(leaf.dtype)
+
+            return jax.tree.map(shared, on_own_shard(state)[1])
+
+        return on_own_shard(state)[0], lax.fori_loop(0, lax.axis_size(self.mesh_axes), turn, state)

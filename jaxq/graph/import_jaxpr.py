@@ -1,7 +1,7 @@
 """From a jaxpr to a graph. Calls are inlined, and control flow around a product becomes regions."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,18 @@ def import_jaxpr(closed: Any) -> Graph:
     inputs = [Value(var.aval) for var in opened(closed).invars]
     nodes: list[Node] = []
     return Graph(inputs, nodes, inline(closed, inputs, nodes))
+
+
+def jaxpr_of(fn: Callable[..., Any], *values: Value) -> Any:
+    """Traces `fn` for these values. If they lie inside a `shard_map`, so does the trace, which then has their types."""
+    avals, mesh, found = [value.aval for value in values], values[0].aval.sharding.mesh, []
+    if not (axes := set(mesh.manual_axes) - set(jax.sharding.get_abstract_mesh().manual_axes)):
+        return jax.make_jaxpr(fn)(*avals)
+    options: dict[str, Any] = {"axis_names": axes, "check_vma": any(x.manual_axis_type.varying for x in avals)}
+    with jax.sharding.use_abstract_mesh(mesh.update_axis_types(dict.fromkeys(axes, jax.sharding.AxisType.Auto))):
+        inside = jax.shard_map(lambda: found.append(jax.make_jaxpr(fn)(*avals)), in_specs=(), out_specs=None, **options)
+        jax.eval_shape(inside)
+    return found[0]
 
 
 def opened(jaxpr: Any) -> Any:
@@ -55,7 +67,8 @@ def inline(
         else:
             results = [Value(var.aval) for var in eqn.outvars]
             equation: dict[str, Any] = {"primitive": eqn.primitive, "params": eqn.params, "context": eqn.ctx}
-            nodes.append(_typed(Opaque(operands, results, sources=sources, in_jaxq_op=in_jaxq_op, **equation), eqn))
+            equation |= {"sources": sources, "in_jaxq_op": in_jaxq_op, "has_effects": bool(eqn.effects)}
+            nodes.append(_typed(Opaque(operands, results, **equation), eqn))
         values.update(zip(eqn.outvars, results, strict=True))
     return read(jaxpr.outvars)
 

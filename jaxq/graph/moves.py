@@ -12,9 +12,12 @@ from jaxq.core.granularity import Shape
 
 
 class Move(NamedTuple):
-    """One shape op. `detail` is a permutation, a range per axis, or the depth of a scan over the first axis."""
+    """One shape op. `detail` is a permutation, a range per axis, or the depth of a scan over the first axis.
 
-    kind: str  # This is "reshape", "transpose", "slice", "dynamic_slice" or "scan".
+    For a "shard" it has the mesh axes that split each axis. For a "gather" it has one axis, and its mesh axes.
+    """
+
+    kind: str  # This is "reshape", "transpose", "slice", "dynamic_slice", "scan", "shard" or "gather".
     before: Shape
     after: Shape
     detail: Any = None
@@ -24,7 +27,7 @@ class Move(NamedTuple):
         return tuple(slice(r.start, r.stop if r.stop >= 0 else None, r.step) for r in self.detail)
 
     def apply(self, x: Any, starts: Sequence[Any] = ()) -> Any:
-        """Applies any move but a scan to an array or a QTensor. A dynamic slice needs its `starts`."""
+        """Applies a reshape, a transpose or a slice to an array or a QTensor. A dynamic slice needs its `starts`."""
         if self.kind == "reshape":
             return x.reshape(self.after)
         x = x.reshape(self.before)
@@ -78,7 +81,24 @@ class View(NamedTuple):
 
     @property
     def has_traced_index(self) -> bool:
-        return any(move.kind == "dynamic_slice" for move in self.moves)
+        """Whether the part that it holds is known only when the model runs, as a device's shard is."""
+        return any(move.kind in ("dynamic_slice", "shard") for move in self.moves)
+
+    def can_follow(self, move: Move) -> bool:
+        """A gather must join the shards as they were split. Any other would put values beside the wrong scales."""
+        if move.kind != "gather":
+            return True
+        axis, names = move.detail
+        for earlier in reversed(self.moves):
+            if earlier.kind == "shard":
+                return bool(earlier.detail[axis] == names)
+            if earlier.kind == "scan":
+                axis += 1
+            elif earlier.kind == "transpose":
+                axis = earlier.detail[axis]
+            elif earlier.kind != "gather" or earlier.detail[0] == axis:
+                return False
+        return False
 
     def apply(self, x: Any) -> Any:
         """Applies the moves to an array of the parameter's shape. The result has a leading axis for each scan."""

@@ -15,10 +15,10 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 
+from jaxq.core.devices import replicated
 from jaxq.core.granularity import Shape
 from jaxq.graph.moves import Move
-from jaxq.kernels.devices import replicated
-from jaxq.ops.ragged import ExpertAxes
+from jaxq.ops.expert_axes import ExpertAxes
 
 N = TypeVar("N", bound="Node")
 
@@ -56,6 +56,7 @@ class Passing(enum.Enum):
     WHOLE = enum.auto()
     CARRIED = enum.auto()  # The operand is a loop's starting value.
     SLICED = enum.auto()  # Each iteration gets one index of the operand's first axis.
+    SHARDED = enum.auto()  # Each device gets its part of the operand, which may be all of it.
 
 
 class Binding(NamedTuple):
@@ -118,6 +119,7 @@ class Node:
     context: Any = None
     sources: tuple[Any, ...] = ()  # JAX's records of the line that made it, and of the calls around that line.
     in_jaxq_op: bool = False  # Whether the model made it by calling one of jaxq's own ops.
+    has_effects: bool = False  # Whether it also prints, calls back or writes to a reference.
 
     @property
     def name(self) -> str:
@@ -220,7 +222,7 @@ class Layer(Group):
 
 
 class ControlFlow(Node):
-    """A loop, a branch or a `checkpoint` around a product. Control flow with no product in it stays opaque."""
+    """A loop, a branch, a `checkpoint` or a `shard_map` around a product. One with no product in it stays opaque."""
 
     @property
     def bodies(self) -> tuple[Graph, ...]:
@@ -241,6 +243,7 @@ class Scan(ControlFlow):
     reverse: bool
     unroll: int
     counter: Value  # The index of the slice that the body is at.
+    recomputes: bool = False  # Whether the backward pass computes each step again, and keeps only the carries.
 
 
 class While(ControlFlow):
@@ -271,3 +274,14 @@ class Checkpoint(ControlFlow):
 
     policy: Any
     prevent_cse: bool
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class ShardMap(ControlFlow):
+    kind_name = "shard_map"
+
+    mesh: Any
+    axes: tuple[Any, ...]  # These are the axes of the mesh that it maps over.
+    in_specs: tuple[Any, ...]
+    out_specs: tuple[Any, ...]
+    check_vma: bool

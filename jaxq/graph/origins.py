@@ -5,7 +5,8 @@ from typing import NamedTuple, TypeAlias
 
 from jaxq.graph.dependence import depending_on
 from jaxq.graph.moves import Move, View
-from jaxq.graph.nodes import Graph, Passing, Scan, ShapeOp, Value
+from jaxq.graph.nodes import Graph, Passing, Scan, ShapeOp, ShardMap, Value
+from jaxq.ops.sharding import axis_names
 
 
 class Computed(NamedTuple):
@@ -40,10 +41,15 @@ def find_origins(graph: Graph, paths: Mapping[Value, str]) -> dict[Value, Origin
                         record([value], [outer], "a loop")
                     elif passing is Passing.SLICED and isinstance(origin, View):
                         origins[value] = origin.then(Move("scan", outer.shape, value.shape, scan_depth))
+                    elif isinstance(node, ShardMap) and isinstance(origin, View) and outer.shape != value.shape:
+                        entries = (*node.in_specs[operand], *(None,) * len(outer.shape))[: len(outer.shape)]
+                        split = Move("shard", outer.shape, value.shape, tuple(map(axis_names, entries)))
+                        origins[value] = origin.then(split)
                     else:
                         origins[value] = origin
                 follow(inner, scan_depth + isinstance(node, Scan))
-            if isinstance(node, ShapeOp) and isinstance(view := origins.get(node.inputs[0]), View):
+            view = origins.get(node.inputs[0]) if isinstance(node, ShapeOp) else None
+            if isinstance(node, ShapeOp) and isinstance(view, View) and all(map(view.can_follow, node.moves[0])):
                 origins.update(zip(node.outputs, (view.then(*moves) for moves in node.moves)))
             else:
                 record(node.outputs, node.reads(), node.name)

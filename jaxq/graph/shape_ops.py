@@ -5,9 +5,11 @@ import numpy as np
 from jaxq.core.sizes import is_symbolic
 from jaxq.graph.moves import Move
 from jaxq.graph.nodes import Node
+from jaxq.ops.sharding import axis_names
 
 _SAME_VALUES = ("convert_element_type", "copy", "name", "pvary", "sharding_constraint", "reshard", "stop_gradient")
 _RESHAPES = ("reshape", "squeeze", "broadcast_in_dim")
+_GATHERS = ("all_gather", "all_gather_invariant")
 
 
 def moves_of(node: Node) -> list[tuple[Move, ...]] | None:
@@ -34,6 +36,8 @@ def moves_of(node: Node) -> list[tuple[Move, ...]] | None:
         return [(Move(name, before, after, tuple(params["permutation"])),)]
     if name == "dynamic_slice":
         return [(Move(name, before, after),)]
+    if name in _GATHERS and params["tiled"] and params.get("axis_index_groups") is None:
+        return [(Move("gather", before, after, (params["all_gather_dimension"], axis_names(params["axis_name"]))),)]
     if name == "slice":
         bounds = params["start_indices"], params["limit_indices"], params["strides"] or [1] * len(before)
         return [(cut(dict(enumerate(map(range, *bounds)))),)]

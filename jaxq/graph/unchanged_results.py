@@ -11,7 +11,7 @@ from jax.extend.core import JaxprEqn, Literal, primitives
 
 from jaxq.graph import control_flow
 from jaxq.graph.import_jaxpr import opened
-from jaxq.graph.nodes import Graph, Passing, Scan, While
+from jaxq.graph.nodes import Graph, Passing, Scan, ShardMap, While
 
 
 def with_unchanged_results(graph: Graph, jaxpr: Any) -> Graph:
@@ -36,7 +36,7 @@ def _inputs_of(closed: Any) -> list[int | None]:
 def _operands_of(eqn: JaxprEqn) -> list[int | None]:
     if eqn.primitive is primitives.jit_p:
         return _inputs_of(eqn.params["jaxpr"])
-    if (flow := control_flow.read(eqn)) is None:
+    if (flow := control_flow.read(eqn)) is None or flow.kind is ShardMap:
         return []
     bodies = flow.bodies[1:] if flow.kind is While else flow.bodies
     by_body = ([None if i is None else taken[i] for i in _inputs_of(jaxpr)] for jaxpr, taken in bodies)

@@ -19,18 +19,23 @@ ByteProduct: TypeAlias = Callable[[Matrix, Matrix], Array]
 
 MAX_DEPTH = 2**15  # 255 * 255 * 2**15 < 2**31
 _MAX_PARTIAL_SUMS = 2**24
+FEW_ROWS = 32
 
 
 def _centred(product: Array, a_sums: Array, b_sums: Array, a: Matrix, b: Matrix) -> Array:
     # An intermediate step may wrap around, but the final result fits in int32 and is therefore exact.
-    for term in a.zero_point * b_sums, b.as_columns(b.zero_point) * (a_sums - a.depth * a.zero_point):
+    a_zero_point = a.zero_point if a.depth_axis == -1 else a.zero_point.mT
+    for term in a_zero_point * b_sums, b.as_columns(b.zero_point) * (a_sums - a.depth * a_zero_point):
         # On a GPU, XLA fuses the following steps into the dot only if they read vectors that are already computed.
         product -= lax.optimization_barrier(term) if 1 in term.shape[-2:] else term
     return product
 
 
 def cpu_byte_product(a: Matrix, b: Matrix) -> Array:
-    """Multiply int8 matrices on a CPU. Sums along the depth are dots with ones, which beat reductions there."""
+    """Multiply int8 matrices on a CPU. Sums along the depth are dots with ones, which beat reductions there.
+
+    With more than `FEW_ROWS` rows, `a` may have its depth first.
+    """
     # Drop the stack axis now, because behind the barrier XLA would copy the codes to drop it.
     if a.codes.shape[0] == 1 and a.codes.ndim == 3:
         return cpu_byte_product(a.map(lambda x: x[0]), b.map(lambda x: x[0]))[None]
@@ -54,8 +59,10 @@ def cpu_byte_product(a: Matrix, b: Matrix) -> Array:
         found = lax.cond(other.zero_point.any(), add_up, skip, codes)
         return found[..., :1] if m.depth_axis == -1 else found[..., :1, :].mT
 
-    if not at_most(a.rows, 32):
-        product, b_sums = stacked_dot(left, right, b.depth_axis, jnp.int32), sums(right, b, a).mT
+    if not at_most(a.rows, FEW_ROWS):
+        stack_axes, depths = tuple(range(len(stack))), ((left.ndim + a.depth_axis,), (left.ndim + b.depth_axis,))
+        product = lax.dot_general(left, right, (depths, (stack_axes, stack_axes)), preferred_element_type=jnp.int32)
+        b_sums = sums(right, b, a).mT
     else:  # With few rows, reading b is the whole cost, so read it only once.
         product, b_sums = _with_column_sums(lambda left: stacked_dot(left, right, b.depth_axis, jnp.int32), left)
     return _centred(product, sums(left, a, b), b_sums, a, b)
@@ -123,7 +130,7 @@ def _merge_stacks(m: Matrix) -> Matrix:
 
 
 def exact_product(a: Matrix, b: Matrix, byte_product: ByteProduct) -> Array:
-    """Compute the exact sums, and round them once to float32. `a` has its depth last, and neither has blocks."""
+    """Compute the exact sums, and round them once to float32. Neither operand has blocks."""
     terms = []
     for a_shift, a_byte in _signed_bytes(a):
         for b_shift, b_byte in _signed_bytes(b):

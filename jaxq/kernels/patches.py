@@ -5,32 +5,29 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxq.core.granularity import block_count
+from jaxq.core.devices import may_be_split
 from jaxq.core.sizes import is_symbolic
 from jaxq.kernels import platform
-from jaxq.kernels.devices import may_be_split
 from jaxq.kernels.sliding import Window, padded, taps_along
 
-_LONGEST_REPEATED_AXIS = 256  # `_by_repeating` indexes into an array with the square of this length.
+_MOST_GATHERED_CHANNELS = 4  # With 16 channels, slices run three times as fast as a gather.
 
 
 def patches(x: Array, fill: Array, window: Window) -> Array:
     """Gather the windows of `[batch, *space, groups, channels]` into `[batch, *space, groups, *window, channels]`.
 
-    On a CPU one loop does it, which is quicker to compile and to run than a loop for each slice.
+    On a CPU one loop does it where that runs as fast as a loop for each slice, since it is quicker to compile.
     """
     x = padded(x, fill, window)
     is_plain = x.shape[-2] == 1 and set(window.dilation) == {1} and not is_symbolic(*x.shape) and not may_be_split(x)
-    one_loop = None
-    if is_plain and max(window.size) > 1 and jax.__version_info__ >= (0, 12):
-        one_loop = _by_gathering
-    elif is_plain and max(window.size) > 1 and x.shape[-1] % 16 == 0 and max(x.shape[1:-2]) <= _LONGEST_REPEATED_AXIS:
-        one_loop = _by_repeating
-    if one_loop is None:
+    is_thin = is_plain and x.shape[-1] <= _MOST_GATHERED_CHANNELS
+    if not is_thin or max(window.size) == 1 or jax.__version_info__ < (0, 12):  # Before that, every gather is slow.
         return _by_slicing(x, window)
     # Without the barrier XLA would repeat the work that made `x` for every window that holds a value.
     return platform.choose(
-        x, cpu=lambda x: one_loop(lax.optimization_barrier(x), window), accelerator=lambda x: _by_slicing(x, window)
+        x,
+        cpu=lambda x: _by_gathering(lax.optimization_barrier(x), window),
+        accelerator=lambda x: _by_slicing(x, window),
     )
 
 
@@ -59,25 +56,3 @@ def _by_gathering(x: Array, window: Window) -> Array:
     sizes = batch, *window.size[:-1], window.size[-1] * channels
     found = lax.gather(x.reshape(batch, *lengths[:-1], -1), corners, numbers, sizes, mode="promise_in_bounds")
     return found.reshape(batch, *map(len, starts), 1, *window.size, channels)
-
-
-def _by_repeating(x: Array, window: Window) -> Array:
-    """For JAX before 0.12, where a gather is slow.
-
-    If an axis is repeated and then cut into rows that are longer by the stride, each row starts one window later. XLA
-    only computes indices for this, and never writes the repeats.
-    """
-    space, lengths = len(window.size), x.shape
-    # These versions fuse through a barrier, but not through a concatenation of long rows. No window reads the filler,
-    # and its values differ because XLA would turn a concatenation with one value into padding.
-    filler = np.arange(block_count(128, lengths[-1]) * lengths[-1]).astype(x.dtype)
-    rows = x.reshape(*lengths[:space], -1), jnp.broadcast_to(filler, (*lengths[:space], len(filler)))
-    x = jnp.concatenate(rows, -1).reshape(*lengths[:space], -1, *lengths[-2:])
-    for axis in range(space, 0, -1):
-        size, stride, length = window.size[axis - 1], window.strides[axis - 1], x.shape[axis]
-        count, before, after = (lengths[axis] - size) // stride + 1, x.shape[:axis], x.shape[axis + 1 :]
-        repeats = -(-count * (length + stride) // length)
-        x = lax.broadcast_in_dim(x, (*before, repeats, length, *after), [i + (i >= axis) for i in range(x.ndim)])
-        x = lax.slice_in_dim(lax.reshape(x, (*before, repeats * length, *after)), 0, count * (length + stride), 1, axis)
-        x = lax.slice_in_dim(lax.reshape(x, (*before, count, length + stride, *after)), 0, size, 1, axis + 1)
-    return x.transpose(0, *range(1, 2 * space + 2, 2), *range(2, 2 * space + 3, 2))

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
+from jaxq.core.devices import may_be_split
 from jaxq.core.rounding import rounding_barrier
-from jaxq.core.sizes import is_symbolic
+from jaxq.core.sizes import at_most, is_symbolic
 from jaxq.kernels import integer, pallas, small_float, weight_only_accelerator, weight_only_cpu
-from jaxq.kernels.devices import may_be_split
 from jaxq.kernels.matrix import Matrix
 
 T = TypeVar("T")
@@ -50,6 +50,19 @@ def choose(*args: Any, cpu: Callable[..., T], accelerator: Callable[..., T], **b
     return lax.platform_dependent(*args, default=accelerator, **named) if named else accelerator(*args)
 
 
+def in_own_layout(codes: Array) -> Array:
+    """Makes a GPU round a weight as it lies in memory, and transpose only the codes if a dot needs that.
+
+    XLA would otherwise transpose the floats ahead of the rounding, and write them out as float32. A flat array
+    has only one layout, so that choice cannot pass through it. Unlike a layout constraint, it can be exported.
+    """
+    if codes.ndim < 2 or may_be_split(codes):
+        return codes
+    return lax.platform_dependent(
+        codes, cuda=lambda x: lax.optimization_barrier(x.ravel()).reshape(x.shape), default=lambda x: x
+    )
+
+
 def in_cached_batches(fn: Callable[[Array], Array], x: Array, scratch_bytes: int) -> Array:
     """Compute `fn(x)`, where `fn` treats each `x[i]` independently and needs `scratch_bytes` for it.
 
@@ -67,6 +80,17 @@ def in_cached_batches(fn: Callable[[Array], Array], x: Array, scratch_bytes: int
         return result.reshape(len(x), *result.shape[2:])
 
     return choose(x, cpu=looped, accelerator=fn)
+
+
+def product_of_codes(x: Matrix, w: Matrix) -> Array:
+    """Like `product`, for an `x` of either layout. A weight's gradient has its depth first."""
+    has_exact_sums = all(m.dtype.is_integer and m.scale is None for m in (x, w))
+    # From JAX 0.12, a CPU's fast integer dot reads such an operand as it lies.
+    if x.depth_axis == -1 or not has_exact_sums or at_most(x.rows, integer.FEW_ROWS) or jax.__version_info__ < (0, 12):
+        return product(x.depth_last(), w)
+    return choose(
+        x, w, cpu=cpu_integer_product, accelerator=lambda x, w: accelerator_integer_product(x.depth_last(), w)
+    )
 
 
 @custom_vmap

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxq.core.devices import may_be_split
 from jaxq.core.element import FloatElement, element_of
 from jaxq.core.granularity import block_count, spread
 from jaxq.core.packing import bit_field
 from jaxq.core.rounding import widen
 from jaxq.core.sizes import at_most, is_symbolic
-from jaxq.kernels.devices import may_be_split
 from jaxq.kernels.matrix import Matrix, stacked_dot, total
 
 _FEW_WEIGHTS = 2**16  # Converting this few weights costs next to nothing.

@@ -10,8 +10,8 @@ from jax import Array
 
 from jaxq.calibrate import ranges
 from jaxq.collect.statistic import Statistic
+from jaxq.core.devices import replicated
 from jaxq.graph.evaluate import Scope
-from jaxq.kernels.devices import replicated
 from jaxq.planning.program import Program
 from jaxq.planning.sites import Site
 from jaxq.runtime.transform_vectors import SiteVectors, after_transforms

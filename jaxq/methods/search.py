@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxq.calibrate.spec import Spec
 from jaxq.graph.trees import Partitioned
 from jaxq.methods.calibration.method import calibrate
 from jaxq.methods.report.measure import Metric, make_report, size_of
@@ -13,7 +14,7 @@ from jaxq.methods.report.table import Report
 from jaxq.planning.activation_grids import row_name
 from jaxq.planning.prepared import PreparedModel, prepare_model
 from jaxq.planning.program import Program
-from jaxq.planning.recipe import Recipe, Spec
+from jaxq.planning.recipe import Recipe
 from jaxq.planning.sites import Site
 from jaxq.runtime import fitting
 from jaxq.runtime.conversion import convert
@@ -105,9 +106,10 @@ def _with_weights(recipe: Recipe, program: Program, specs: Mapping[str, Spec]) -
     rules = program.layer_recipes if specs else {}
     for site in sorted((site for site in sites if site.view.path in specs), key=lambda x: x is first[x.view.path]):
         owner = first[site.view.path]
-        differs = (site.activations, site.recipe.smooth) != (owner.activations, owner.recipe.smooth)
+        differs = len({(x.activations, x.recipe.smooth, x.recipe.gradients) for x in (site, owner)}) > 1
         if site is owner or site.name in rules or differs:
             experts = True if site.routing and recipe.experts is False else None
-            raised = Recipe(specs[site.view.path], site.activations, experts=experts, smooth=site.recipe.smooth)
+            kept: dict[str, Any] = {"smooth": site.recipe.smooth, "gradients": site.recipe.gradients}
+            raised = Recipe(specs[site.view.path], site.activations, experts=experts, **kept)
             rules[site.view.path if site is owner else site.name] = raised
     return dataclasses.replace(recipe, rules=(*rules.items(), *(rule for rule in recipe.rules if rule[0] not in rules)))

@@ -14,18 +14,18 @@ import numpy as np
 from jax import Array, lax
 
 from jaxq.calibrate.choose import choose_qparams
+from jaxq.calibrate.spec import Spec
 from jaxq.collect.statistic import Request, Statistic
+from jaxq.core.devices import replicated
 from jaxq.core.granularity import Granularity
 from jaxq.core.jit import compiled
 from jaxq.core.progress import progress
 from jaxq.core.rounding import widen
 from jaxq.graph.evaluate import Scope
-from jaxq.kernels.devices import replicated
 from jaxq.methods.input_moments import InputMoments, Moments, counted_or_zero
 from jaxq.methods.transform_method import Calibration, TransformMethod
 from jaxq.ops.quantize import fake_quantize
 from jaxq.planning.program import Program
-from jaxq.planning.recipe import Spec
 from jaxq.planning.roles import InputLayout
 from jaxq.planning.sites import Site
 from jaxq.runtime.meshes import gathered_layer

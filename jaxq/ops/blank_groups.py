@@ -7,13 +7,13 @@ the cost of other writes still depends only on their size.
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxq.calibrate import ranges
+from jaxq.core.devices import varying_axes, varying_like
 from jaxq.core.granularity import Shape, block_count, grouped, spread
 from jaxq.core.grid import Grid
 from jaxq.core.packing import Packing
@@ -38,7 +38,7 @@ def with_blank_groups(groups: list[Groups], grid: Grid, stored: Array, layout: L
     """Mark the groups that hold only zeros and are now given other values. `groups` has an entry per grid leaf."""
     finest = grid.scale if grid.multiplier is None else grid.multiplier
     # Inside `shard_map`, devices that share a scale must not each give it another value.
-    if finest.shape != grid.counts or _varying(stored) - _varying(grid.scale):
+    if finest.shape != grid.counts or varying_axes(stored) - varying_axes(grid.scale):
         return groups
     x, kept = ranges.counted(floats)
 
@@ -54,7 +54,7 @@ def with_blank_groups(groups: list[Groups], grid: Grid, stored: Array, layout: L
             is_used, shared = grouped(is_used, level.counts[1:], grid.blocks, False)
             return blank.at[point].set(blank[point] & ~is_used.any(shared).reshape(level.counts[1:]))
 
-        suspects = _varying_like(suspects, stored, grid.zero_point)
+        suspects = varying_like(suspects, stored, grid.zero_point)
         return level._replace(blank=_for_each_group(check, suspects, level, suspects, leaf, layout))
 
     scales, zero_points, *multipliers = groups
@@ -77,7 +77,7 @@ def with_zeros_kept(stored: Array, layout: Layout, groups: Groups, grid: Grid) -
         codes = jnp.where(is_blank, zeros, read_codes(stored, members, grid.dtype, layout.packing))
         return write_codes(stored, codes, members, grid.dtype, layout.packing)
 
-    return _for_each_group(fill, _varying_like(stored, blank, grid.zero_point), groups, blank, grid.scale, layout)
+    return _for_each_group(fill, varying_like(stored, blank, grid.zero_point), groups, blank, grid.scale, layout)
 
 
 def _for_each_group(
@@ -115,13 +115,3 @@ def _zero_points(grid: Grid, members: Points, layout: Layout) -> Array:
     spans = Groups.spans(members, grid.zero_point, grid.blocks, layout.shape)
     entries = members._replace(indices={axis: index // spans[axis] for axis, index in members.indices.items()})
     return spread(entries.read(grid.zero_point), grid.blocks, members.window(layout.shape))
-
-
-def _varying(x: Array) -> frozenset[Any]:
-    return jax.typeof(x).manual_axis_type.varying
-
-
-def _varying_like(x: Array, *others: Array) -> Array:
-    """Make `x` vary over the devices that `others` do, as a loop's initial carry must inside `shard_map`."""
-    missing = frozenset().union(*map(_varying, others)) - _varying(x)
-    return lax.pcast(x, tuple(missing), to="varying") if missing else x

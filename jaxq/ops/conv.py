@@ -1,33 +1,26 @@
 """Convolution, plain and transposed."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxq.calibrate.spec import Spec
 from jaxq.core import checks
 from jaxq.core.arguments import Operand, Scale
 from jaxq.core.granularity import Shape
 from jaxq.core.jit import compiled
-from jaxq.core.qtensor import QTensor, grid_of
+from jaxq.core.qtensor import QTensor
 from jaxq.core.qtype import QTypeLike
-from jaxq.core.real import real
-from jaxq.core.rounding import rounding_barrier
-from jaxq.core.sizes import at_most, is_symbolic
 from jaxq.core.warn import warn
 from jaxq.kernels.sliding import Window
-from jaxq.ops.conv_lowering import convolve
-from jaxq.ops.dot_lowering import expanded
-from jaxq.ops.epilogue import Activation, Epilogue, as_epilogue, as_factor_operand, as_float, with_gradient_of
+from jaxq.ops.backward.conv import ConvBackward
+from jaxq.ops.conv_lowering import Convolution, channels_last
+from jaxq.ops.epilogue import Activation, Epilogue, as_epilogue, as_factor_operand, with_gradient_of
 from jaxq.ops.sharding import with_result_axes
 from jaxq.ops.window_arguments import Padding, Sizes, as_window, transposed_padding
-
-_FEW_PIXELS = 64  # With more output pixels than this, dequantizing the kernel is a small part of the work.
 
 
 def conv(
@@ -46,6 +39,7 @@ def conv(
     activation: Activation | None = None,
     out_dtype: QTypeLike | None = None,
     preferred_element_type: DTypeLike | None = None,
+    gradients: Spec | None = None,
 ) -> Any:
     """Convolve an input with a kernel.
 
@@ -69,6 +63,7 @@ def conv(
         out_dtype: The type of the result's codes. Defaults to that of the first quantized operand, or `qint8`.
         preferred_element_type: The type of a float result, such as bfloat16. The result is rounded to it last. Defaults
             to float32, and cannot be combined with `out_scale`.
+        gradients: The `Spec` in which both products of the backward pass run. By default they run in float.
 
     Returns:
         A QTensor on the output grid, or a float array if there is no `out_scale`.
@@ -89,7 +84,9 @@ def conv(
             f"For that, use jaxq.conv_transpose(x, kernel, strides={window.input_dilation}). To keep this result, "
             f"pass padding={list(window.padding)}."
         )
-    epilogue = as_epilogue(x, kernel, out_scale, out_zero_point, out_dtype, bias, activation, preferred_element_type)
+    epilogue = as_epilogue(
+        x, kernel, out_scale, out_zero_point, out_dtype, bias, activation, preferred_element_type, gradients
+    )
     return _conv(image, weights, epilogue, window=window, layout=layout, groups=groups)
 
 
@@ -108,6 +105,7 @@ def conv_transpose(
     activation: Activation | None = None,
     out_dtype: QTypeLike | None = None,
     preferred_element_type: DTypeLike | None = None,
+    gradients: Spec | None = None,
 ) -> Any:
     """Compute a transposed convolution, as `lax.conv_transpose` does.
 
@@ -130,6 +128,7 @@ def conv_transpose(
         out_dtype: The type of the result's codes. Defaults to that of the first quantized operand, or `qint8`.
         preferred_element_type: The type of a float result, such as bfloat16. The result is rounded to it last. Defaults
             to float32, and cannot be combined with `out_scale`.
+        gradients: The `Spec` in which both products of the backward pass run. By default they run in float.
 
     Returns:
         A QTensor on the output grid, or a float array if there is no `out_scale`.
@@ -152,7 +151,9 @@ def conv_transpose(
     window = window._replace(strides=window.input_dilation, input_dilation=window.strides)
     if named:
         window = window._replace(padding=transposed_padding(window, str(padding).upper()))
-    epilogue = as_epilogue(x, kernel, out_scale, out_zero_point, out_dtype, bias, activation, preferred_element_type)
+    epilogue = as_epilogue(
+        x, kernel, out_scale, out_zero_point, out_dtype, bias, activation, preferred_element_type, gradients
+    )
     return _conv(image, weights, epilogue, window=window, layout=layout, groups=1, flip=bool(transpose_kernel))
 
 
@@ -163,9 +164,7 @@ def _as_layout(x: Shape, kernel: Shape, numbers: Any, groups: int | None, swap_c
         "PyTorch's layout pass ('NCHW', 'OIHW', 'NCHW')" + (" and transpose_kernel=True" if groups is None else "")
     )
     if (space := len(x) - 2) >= 1 and len(kernel) == len(x):
-        channels_last = (0, space + 1, *range(1, space + 1))
-        default = lax.ConvDimensionNumbers(channels_last, (space + 1, space, *range(space)), channels_last)
-        lhs, rhs, out = map(tuple, lax.conv_dimension_numbers(x, kernel, numbers or default))
+        lhs, rhs, out = map(tuple, lax.conv_dimension_numbers(x, kernel, numbers or channels_last(space)))
         rhs = (rhs[1], rhs[0], *rhs[2:]) if swap_channels else rhs
         channels, features, depth, count = x[lhs[1]], kernel[rhs[0]], kernel[rhs[1]], 1 if groups is None else groups
         if count >= 1 and channels == depth * count and features % count == 0:
@@ -181,39 +180,18 @@ def _as_layout(x: Shape, kernel: Shape, numbers: Any, groups: int | None, swap_c
 def _conv(
     x: Any, kernel: Any, epilogue: Epilogue, *, window: Window, layout: Any, groups: int, flip: bool = False
 ) -> Any:
-    batch, channels, *space = layout.lhs_spec
-    features, depth, *size = layout.rhs_spec
-    out_batch, out_features, *out_space = layout.out_spec
+    (batch, *_), (features, _, *size), (out_batch, out_features, *_) = layout
     if flip:
         kernel = kernel[tuple(slice(None, None, -1 if axis in size else 1) for axis in range(kernel.ndim))]
-
-    def in_float(x: Array, kernel: Array, precision: lax.Precision | None = None) -> Array:
-        padding, gaps = window.padding, window.input_dilation
-        if is_symbolic(*sum(padding, ())):  # lax's convolution does not accept symbolic padding.
-            edges = {axis: (*pair, gap - 1) for axis, pair, gap in zip(space, padding, gaps)}
-            x = lax.pad(x, np.float32(0), [edges.get(axis, (0, 0, 0)) for axis in range(x.ndim)])
-            padding, gaps = ((0, 0),) * len(space), (1,) * len(space)
-        options = window.strides, padding, gaps, window.dilation, layout, groups
-        return lax.conv_general_dilated(x, kernel, *options, precision=precision)
+    convolution = Convolution(window, layout, groups)
+    backward = ConvBackward(epilogue.gradients, convolution) if epilogue.gradients else None
 
     def product(x: Any, kernel: Any) -> Array:
-        shape = jax.eval_shape(in_float, *(jax.ShapeDtypeStruct(each.shape, jnp.float32) for each in (x, kernel))).shape
-        outputs = math.prod(shape)
-        if not (isinstance(kernel, QTensor) and x.size != 0 and outputs != 0):
-            return rounding_barrier(in_float(real(x), real(kernel), lax.Precision.HIGHEST))
-        image = x
-        # With a grid per pixel, no two terms of a sum share a scale.
-        if not isinstance(x, QTensor) or any(grid_of(expanded(x)).counts[axis] != 1 for axis in space):
-            if not at_most(outputs, _FEW_PIXELS * kernel.shape[features]):
-                value = rounding_barrier(in_float(*lax.stop_gradient((real(x), real(kernel))), lax.Precision.HIGHEST))
-                return with_gradient_of(in_float, value, x, kernel)
-            image = real(x) if isinstance(x, QTensor) else as_float(x)
-        operands = image.transpose(batch, *space, channels), kernel.transpose(*size, depth, features)
-        value = convolve(*lax.stop_gradient(operands), window, groups)
-        value = jnp.moveaxis(value, range(x.ndim), (out_batch, *out_space, out_features))
-        if value.shape != shape:  # The symbolic lengths are equal, but are written differently.
-            value = lax.pad(value, np.float32(0), [(0, n - m, 0) for m, n in zip(value.shape, shape)])
-        return with_gradient_of(in_float, value, x, kernel)
+        operands = (
+            lax.stop_gradient((x, kernel)) if isinstance(x, QTensor) or isinstance(kernel, QTensor) else (x, kernel)
+        )
+        value = convolution.value(*operands)
+        return with_gradient_of(convolution.in_float, backward, value, x, kernel)
 
     sources: list[list[tuple[int, int]]] = [[] for _ in range(x.ndim)]
     sources[out_batch], sources[out_features] = [(0, batch)], [(1, features)]

@@ -1,26 +1,80 @@
-"""Computes a channels-last convolution with a quantized kernel, as XLA's convolution, a product or a sum of taps."""
+"""Computes a convolution with a quantized kernel, as XLA's convolution, a product or a sum of taps."""
 
 import functools
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 
 from jaxq.core.granularity import block_count
 from jaxq.core.qtensor import QTensor, assemble, codes_of, grid_of
 from jaxq.core.qtype import qint8
-from jaxq.core.real import integer_parts
+from jaxq.core.real import integer_parts, real
 from jaxq.core.rounding import rounding_barrier
+from jaxq.core.sizes import at_most, is_symbolic
 from jaxq.kernels import native_conv, platform
 from jaxq.kernels.matrix import as_signed_bytes
 from jaxq.kernels.patches import patches
 from jaxq.kernels.sliding import Window, depthwise_sum
 from jaxq.ops.dot_lowering import contract, expanded
+from jaxq.ops.epilogue import as_float
 
 _MOST_UNROLLED_TAPS = 128
+_FEW_PIXELS = 64  # With more output pixels than this, dequantizing the kernel is a small part of the work.
+
+
+def channels_last(space: int) -> lax.ConvDimensionNumbers:
+    """The default layout, for this many spatial axes."""
+    image = (0, space + 1, *range(1, space + 1))
+    return lax.ConvDimensionNumbers(image, (space + 1, space, *range(space)), image)
+
+
+class Convolution(NamedTuple):
+    """All that describes a convolution but its operands."""
+
+    window: Window
+    layout: lax.ConvDimensionNumbers
+    groups: int
+
+    def in_float(self, x: Array, kernel: Array, precision: lax.Precision | None = None) -> Array:
+        window, space = self.window, self.layout.lhs_spec[2:]
+        padding, gaps = window.padding, window.input_dilation
+        if is_symbolic(*sum(padding, ())):  # lax's convolution does not accept symbolic padding.
+            edges = {axis: (*pair, gap - 1) for axis, pair, gap in zip(space, padding, gaps)}
+            x = lax.pad(x, np.float32(0), [edges.get(axis, (0, 0, 0)) for axis in range(x.ndim)])
+            padding, gaps = ((0, 0),) * len(space), (1,) * len(space)
+        options = window.strides, padding, gaps, window.dilation, self.layout, self.groups
+        return lax.conv_general_dilated(x, kernel, *options, precision=precision)
+
+    def value(self, x: Any, kernel: Any) -> Array:
+        """Convolve the real values. Unless both operands are floats, they must have no gradient."""
+        (batch, channels, *space), (features, depth, *size), (out_batch, out_features, *out_space) = self.layout
+        shapes = (jax.ShapeDtypeStruct(each.shape, jnp.float32) for each in (x, kernel))
+        shape = jax.eval_shape(self.in_float, *shapes).shape
+        outputs = math.prod(shape)
+
+        def dequantized() -> Array:
+            return rounding_barrier(self.in_float(real(x), real(kernel), lax.Precision.HIGHEST))
+
+        if not (isinstance(kernel, QTensor) and x.size != 0 and outputs != 0):
+            return dequantized()
+        image = x
+        # With a grid per pixel, no two terms of a sum share a scale.
+        if not isinstance(x, QTensor) or any(grid_of(expanded(x)).counts[axis] != 1 for axis in space):
+            if not at_most(outputs, _FEW_PIXELS * kernel.shape[features]):
+                return dequantized()
+            image = real(x) if isinstance(x, QTensor) else as_float(x)
+        operands = image.transpose(batch, *space, channels), kernel.transpose(*size, depth, features)
+        value = convolve(*operands, self.window, self.groups)
+        value = jnp.moveaxis(value, range(x.ndim), (out_batch, *out_space, out_features))
+        if value.shape != shape:  # The symbolic lengths are equal, but are written differently.
+            value = lax.pad(value, np.float32(0), [(0, n - m, 0) for m, n in zip(value.shape, shape)])
+        return value
 
 
 def convolve(x: Any, kernel: QTensor, window: Window, groups: int) -> Array:

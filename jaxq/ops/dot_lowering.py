@@ -26,7 +26,7 @@ from jaxq.core.sizes import at_most
 from jaxq.kernels import platform
 from jaxq.kernels.matrix import Matrix
 from jaxq.kernels.requantize import scaled_sums
-from jaxq.ops.expansion import expand
+from jaxq.ops.expansion import expand, without_binary
 
 # The contracted axes come first and then the batch axes, as in lax.
 Dimensions: TypeAlias = tuple[tuple[Shape, Shape], tuple[Shape, Shape]]
@@ -84,9 +84,9 @@ def _as_matrix(q: QTensor, batch: Shape, free: Shape, contracted: Shape) -> tupl
 def expanded(x: Any) -> Any:
     """Return `x` with one level of scales, and with no act-order or transform.
 
-    A blockwise expansion becomes the integers that it stands for.
+    A blockwise expansion or a binary tensor becomes the integers that it stands for.
     """
-    if not isinstance(x, QTensor) or (grid := grid_of(x := as_plain(x))).multiplier is None:
+    if not isinstance(x, QTensor) or (grid := grid_of(x := without_binary(as_plain(x)))).multiplier is None:
         return x
     return expand(x) if grid.is_expansion else assemble(stored_codes(x), grid.widened(), None, packing_of(x))
 
@@ -137,11 +137,11 @@ def contract(a: Any, b: Any, dimensions: Dimensions) -> Array:
     swap = at_most(columns, 7) and at_most(columns + 1, rows) if both else isinstance(a, QTensor)
     (x, *x_axes), (w, *w_axes) = (right, left) if swap else (left, right)
 
-    weights, scale = _as_matrix(expanded(w) if both else w, *w_axes)
+    weights, scale = _as_matrix(expanded(w) if both else without_binary(w), *w_axes)
     scale = None if scale is None else scale.mT
     if both:
         inputs, x_scale = _as_matrix(expanded(x), *x_axes)
-        total = platform.product(inputs.depth_last(), weights)
+        total = platform.product_of_codes(inputs, weights)
         if x_scale is not None and not (x.dtype.is_integer and w.dtype.is_integer):
             total = scaled_sums(total, x_scale)  # Apply the scales one vector at a time, which XLA fuses into the dot.
         elif x_scale is not None:

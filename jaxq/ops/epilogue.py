@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxq.calibrate.spec import Spec, as_gradient_spec
 from jaxq.core import checks
 from jaxq.core.arguments import as_operand, from_lowest_code, has_open_zero_point, output_qparams
 from jaxq.core.grad_carrier import lazy_straight_through
@@ -17,6 +18,7 @@ from jaxq.core.real import real
 from jaxq.core.rounding import rounding_barrier, widen
 from jaxq.core.ste import from_real
 from jaxq.kernels.requantize import output_codes
+from jaxq.ops.backward.rule import Backward, with_quantized_gradient
 from jaxq.ops.signs import is_never_negative
 
 Activation: TypeAlias = Callable[[Array], Array]
@@ -30,6 +32,8 @@ class Epilogue:
     out: QParams | None
     float_type: Any = dataclasses.field(metadata={"static": True})  # This is the type of a result that has no grid.
     open_zero_point: bool = dataclasses.field(default=False, metadata={"static": True})
+    # This is the type of the backward pass, or None for float.
+    gradients: Spec | None = dataclasses.field(default=None, metadata={"static": True})
 
     def __call__(self, total: Array, channel_axis: int | None = None) -> Any:
         """Apply the bias, the activation and the output grid to `total`, which must come from a rounding barrier.
@@ -74,7 +78,7 @@ def as_float_function(fn: Any, name: str) -> Any:
 
 
 def as_epilogue(
-    a: Any, b: Any, scale: Any, zero_point: Any, dtype: Any, bias: Any, activation: Any, float_type: Any
+    a: Any, b: Any, scale: Any, zero_point: Any, dtype: Any, bias: Any, activation: Any, float_type: Any, gradients: Any
 ) -> Epilogue:
     activation = None if activation is None else as_float_function(activation, "activation")
     if float_type is not None and scale is not None:
@@ -87,14 +91,22 @@ def as_epilogue(
         )
     bias = None if bias is None else as_operand(bias, "bias")
     open_zero_point = activation is not None and has_open_zero_point(scale, zero_point)
-    return Epilogue(bias, activation, output_qparams(scale, zero_point, dtype, a, b), float_type, open_zero_point)
+    out = output_qparams(scale, zero_point, dtype, a, b)
+    return Epilogue(bias, activation, out, float_type, open_zero_point, as_gradient_spec(gradients))
 
 
-def with_gradient_of(float_reference: Callable[..., Array], value: Array, a: Any, b: Any, *others: Array) -> Array:
+def with_gradient_of(
+    float_reference: Callable[..., Array], backward: Backward | None, value: Array, a: Any, b: Any, *others: Array
+) -> Array:
     """Return `value`, with the gradient of `float_reference` applied to the operands' real values.
 
-    A frozen QTensor is saved for the backward pass as codes, and is only dequantized there.
+    `backward`, if there is one, computes that gradient on codes. Without one, a frozen QTensor is still saved for the
+    backward pass as codes, and is only dequantized there.
     """
+    if backward is not None and 0 not in (a.size, b.size, value.size):
+        return with_quantized_gradient(backward, value, a, b, *others)
+    if not (isinstance(a, QTensor) or isinstance(b, QTensor)):
+        return value  # A float product has its own gradient.
     kept = (x if isinstance(x, QTensor) and grad_carrier_of(x) is None else real(x) for x in (a, b))
     return lazy_straight_through(
         value, lambda *kept: float_reference(*(real(x) if isinstance(x, QTensor) else x for x in kept)), *kept, *others

@@ -16,6 +16,7 @@ from jaxq.core.jit import compiled
 from jaxq.core.qtensor import (
     QTensor,
     assemble,
+    codes_of,
     describe_grid,
     grad_carrier_of,
     grid_of,
@@ -23,7 +24,7 @@ from jaxq.core.qtensor import (
     with_transforms,
     without_transforms,
 )
-from jaxq.core.qtype import QType, QTypeLike, as_qtype, qint4
+from jaxq.core.qtype import QType, QTypeLike, as_qtype, binary, qint2, qint4
 from jaxq.core.real import integer_parts
 from jaxq.core.rounding import widen
 from jaxq.core.ste import from_real
@@ -102,6 +103,14 @@ def expand(q: QTensor) -> QTensor:
             "Make it with quantize_blockwise_expansion, or use requantize."
         )
     return with_transforms(_expand(without_transforms(q)), transforms_of(q))
+
+
+def without_binary(q: QTensor) -> QTensor:
+    """Return binary codes as the integers -1 and 1, which kernels and runtimes take. Other types pass unchanged."""
+    if q.dtype != binary:
+        return q
+    signs = codes_of(q).astype(jnp.int8) * 2 - 1
+    return assemble(signs, grid_of(q)._replace(dtype=qint2), grad_carrier_of(q))
 
 
 @compiled

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxq.calibrate.spec import Spec
 from jaxq.core import checks
 from jaxq.core.arguments import Operand, Scale
 from jaxq.core.jit import compiled
@@ -13,6 +14,7 @@ from jaxq.core.qtensor import QTensor
 from jaxq.core.qtype import QTypeLike
 from jaxq.core.real import real
 from jaxq.core.rounding import rounding_barrier
+from jaxq.ops.backward.dot import DotBackward
 from jaxq.ops.dot_lowering import Dimensions, contract, free_axes
 from jaxq.ops.epilogue import Activation, Epilogue, as_epilogue, as_factor_operand, as_float, with_gradient_of
 from jaxq.ops.shape import untransposed
@@ -30,6 +32,7 @@ def matmul(
     activation: Activation | None = None,
     out_dtype: QTypeLike | None = None,
     preferred_element_type: DTypeLike | None = None,
+    gradients: Spec | None = None,
 ) -> Any:
     """Compute the matrix product `activation(a @ b + bias)`.
 
@@ -48,6 +51,7 @@ def matmul(
         out_dtype: The type of the result's codes. Defaults to that of the first quantized operand, or `qint8`.
         preferred_element_type: The type of a float result, such as bfloat16. The result is rounded to it last. Defaults
             to float32, and cannot be combined with `out_scale`.
+        gradients: The `Spec` in which both products of the backward pass run. By default they run in float.
 
     Returns:
         A QTensor on the output grid, or a float array if there is no `out_scale`.
@@ -66,7 +70,9 @@ def matmul(
         )
     rows, columns = "m" * (left.ndim > 1), "n" * (right.ndim > 1)
     subscripts = f"...{rows}k,...k{columns}->...{rows}{columns}"
-    epilogue = as_epilogue(a, b, out_scale, out_zero_point, out_dtype, bias, activation, preferred_element_type)
+    epilogue = as_epilogue(
+        a, b, out_scale, out_zero_point, out_dtype, bias, activation, preferred_element_type, gradients
+    )
     return _contract_labelled(left, right, epilogue, parse(subscripts, left.shape, right.shape))
 
 
@@ -81,6 +87,7 @@ def dot_general(
     activation: Activation | None = None,
     out_dtype: QTypeLike | None = None,
     preferred_element_type: DTypeLike | None = None,
+    gradients: Spec | None = None,
 ) -> Any:
     """Contract two operands along the given axes, as `lax.dot_general` does.
 
@@ -98,6 +105,7 @@ def dot_general(
         out_dtype: The type of the result's codes. Defaults to that of the first quantized operand, or `qint8`.
         preferred_element_type: The type of a float result, such as bfloat16. The result is rounded to it last. Defaults
             to float32, and cannot be combined with `out_scale`.
+        gradients: The `Spec` in which both products of the backward pass run. By default they run in float.
 
     Returns:
         A QTensor on the output grid, or a float array if there is no `out_scale`.
@@ -127,7 +135,9 @@ def dot_general(
     a_labels = tuple(range(left.ndim))
     b_labels = tuple(a_axes[b_axes.index(i)] if i in b_axes else left.ndim + i for i in range(right.ndim))
     result = a_axes[count:] + tuple(label for label in a_labels + b_labels if label not in a_axes)
-    epilogue = as_epilogue(a, b, out_scale, out_zero_point, out_dtype, bias, activation, preferred_element_type)
+    epilogue = as_epilogue(
+        a, b, out_scale, out_zero_point, out_dtype, bias, activation, preferred_element_type, gradients
+    )
     return _contract_labelled(left, right, epilogue, Labels(a_labels, b_labels, result))
 
 
@@ -142,6 +152,7 @@ def einsum(
     activation: Activation | None = None,
     out_dtype: QTypeLike | None = None,
     preferred_element_type: DTypeLike | None = None,
+    gradients: Spec | None = None,
 ) -> Any:
     """Contract two operands as the subscripts describe, as `jnp.einsum` does.
 
@@ -159,6 +170,7 @@ def einsum(
         out_dtype: The type of the result's codes. Defaults to that of the first quantized operand, or `qint8`.
         preferred_element_type: The type of a float result, such as bfloat16. The result is rounded to it last. Defaults
             to float32, and cannot be combined with `out_scale`.
+        gradients: The `Spec` in which both products of the backward pass run. By default they run in float.
 
     Returns:
         A QTensor on the output grid, or a float array if there is no `out_scale`.
@@ -171,16 +183,20 @@ def einsum(
     if not isinstance(subscripts, str):
         raise TypeError(f"subscripts must be a string such as 'bk,kn->bn', got {type(subscripts).__name__}.")
     left, right = as_factor_operand(a, "a"), as_factor_operand(b, "b")
-    epilogue = as_epilogue(a, b, out_scale, out_zero_point, out_dtype, bias, activation, preferred_element_type)
+    epilogue = as_epilogue(
+        a, b, out_scale, out_zero_point, out_dtype, bias, activation, preferred_element_type, gradients
+    )
     return _contract_labelled(left, right, epilogue, parse(subscripts, left.shape, right.shape))
 
 
-def _product(a: Any, b: Any, dimensions: Dimensions) -> Array:
+def _product(a: Any, b: Any, dimensions: Dimensions, gradients: Spec | None) -> Array:
     def product(a: Any, b: Any) -> Array:
-        if not (isinstance(a, QTensor) or isinstance(b, QTensor)):
-            return rounding_barrier(lax.dot_general(real(a), real(b), dimensions, lax.Precision.HIGHEST))
-        value = contract(*lax.stop_gradient((as_float(a), as_float(b))), dimensions)
-        return with_gradient_of(lambda a, b: lax.dot_general(a, b, dimensions), value, a, b)
+        if isinstance(a, QTensor) or isinstance(b, QTensor):
+            value = contract(*lax.stop_gradient((as_float(a), as_float(b))), dimensions)
+        else:
+            value = rounding_barrier(lax.dot_general(real(a), real(b), dimensions, lax.Precision.HIGHEST))
+        backward = DotBackward(gradients, dimensions, (a.ndim, b.ndim)) if gradients else None
+        return with_gradient_of(lambda a, b: lax.dot_general(a, b, dimensions), backward, value, a, b)
 
     (a_contracted, b_contracted), (a_batch, b_batch) = dimensions
     sources = [[(0, i), (1, j)] for i, j in zip(a_batch, b_batch)]
@@ -221,7 +237,7 @@ def _einsum(a: Any, b: Any, epilogue: Epilogue, *, named: Labels) -> Any:
     shared = [label for label in a_labels if label in b_labels]
     batch, contracted = [x for x in shared if x in result], [x for x in shared if x not in result]
     a_axes, b_axes = ([tuple(map(side.index, group)) for group in (contracted, batch)] for side in (a_labels, b_labels))
-    total = _product(a, b, ((a_axes[0], b_axes[0]), (a_axes[1], b_axes[1])))
+    total = _product(a, b, ((a_axes[0], b_axes[0]), (a_axes[1], b_axes[1])), epilogue.gradients)
     labels = batch + [label for label in a_labels + b_labels if label not in shared]
     if lone := [axis for axis, label in enumerate(labels) if label not in result]:
         total, labels = total.sum(lone), [label for label in labels if label in result]

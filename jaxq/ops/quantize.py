@@ -6,19 +6,21 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxq.calibrate.choose import choose_qparams
+from jaxq.calibrate.choose import checked_choice, choose_enclosing, choose_qparams
+from jaxq.calibrate.observers import Observer
 from jaxq.calibrate.ranges import counted
 from jaxq.core import checks
 from jaxq.core.arguments import Scale, as_qtensor, output_qparams
 from jaxq.core.grad_carrier import expecting_floats
 from jaxq.core.granularity import Axis, BlockSize, as_granularity
 from jaxq.core.jit import compiled
+from jaxq.core.noise import as_key, noise_from_key
 from jaxq.core.qparams import QParams, as_qparams
 from jaxq.core.qtensor import QTensor, assemble, codes_of, grad_carrier_of, grid_of
 from jaxq.core.qtype import QType, QTypeLike, qint8
 from jaxq.core.real import real
 from jaxq.core.rounding import widen
-from jaxq.core.ste import from_real
+from jaxq.core.ste import from_real, from_real_in_range
 
 
 def quantize(
@@ -30,6 +32,7 @@ def quantize(
     axis: Axis = None,
     block_size: BlockSize = None,
     scale_dtype: DTypeLike | None = None,
+    key: Array | None = None,
 ) -> QTensor:
     """Round floats to the codes of a grid.
 
@@ -46,6 +49,8 @@ def quantize(
         axis: The axis or axes with one scale per index.
         block_size: Maps an axis to a size, for one scale per block. The last block may be short.
         scale_dtype: The type in which the scales are stored, as in `QParams`. Defaults to float32.
+        key: A key from `jax.random`, for stochastic rounding. A value then goes to one of the two codes around it, with
+            the chances that make its mean the value itself. With no `scale`, the grid is one that clips nothing.
 
     Returns:
         A QTensor with the shape of `x`.
@@ -54,7 +59,8 @@ def quantize(
         >>> jaxq.quantize(jnp.array([0.25, 0.75, 200.0]), 0.5, 3, jaxq.quint8).int_repr.tolist()
         [3, 5, 255]
     """
-    return _quantize(*_arguments(x, scale, zero_point, dtype, axis, block_size, scale_dtype), own_range=scale is None)
+    arguments = _arguments(x, scale, zero_point, dtype, axis, block_size, scale_dtype, key)
+    return _quantize(*arguments, own_range=scale is None)
 
 
 def fake_quantize(
@@ -66,6 +72,7 @@ def fake_quantize(
     axis: Axis = None,
     block_size: BlockSize = None,
     scale_dtype: DTypeLike | None = None,
+    key: Array | None = None,
 ) -> Array:
     """Round floats to the values of a grid, as `dequantize(quantize(x, ...))` does.
 
@@ -77,6 +84,8 @@ def fake_quantize(
         axis: The axis or axes with one scale per index.
         block_size: Maps an axis to a size, for one scale per block. The last block may be short.
         scale_dtype: The type in which the scales are stored, as in `QParams`. Defaults to float32.
+        key: A key from `jax.random`, for stochastic rounding. A value then goes to one of the two codes around it, with
+            the chances that make its mean the value itself. With no `scale`, the grid is one that clips nothing.
 
     Returns:
         An array in the float type of `x`, or in float32 if `x` does not hold floats.
@@ -85,7 +94,7 @@ def fake_quantize(
         >>> jaxq.fake_quantize(jnp.array([0.3, 0.9]), 0.5).tolist()
         [0.5, 1.0]
     """
-    arguments = _arguments(x, scale, zero_point, dtype, axis, block_size, scale_dtype)
+    arguments = _arguments(x, scale, zero_point, dtype, axis, block_size, scale_dtype, key)
     return _fake_quantize(*arguments, own_range=scale is None)
 
 
@@ -170,19 +179,21 @@ def requantize(
 
 
 def _arguments(
-    x: Any, scale: Any, zero_point: Any, dtype: Any, axis: Any, block_size: Any, scale_dtype: Any
-) -> tuple[Any, QParams]:
+    x: Any, scale: Any, zero_point: Any, dtype: Any, axis: Any, block_size: Any, scale_dtype: Any, key: Any
+) -> tuple[Any, QParams, Array | None]:
     x = checks.as_array(x, "x")
     qparams = as_qparams(scale, zero_point, dtype, as_granularity(axis, block_size), scale_dtype=scale_dtype)
-    if qparams is None:
-        dtype = qint8 if dtype is None else dtype
+    dtype = qint8 if dtype is None else dtype
+    if qparams is None and key is None:
         qparams = choose_qparams(x, dtype, axis=axis, block_size=block_size, scale_dtype=scale_dtype)
-    return x, qparams
+    elif qparams is None:
+        qparams = checked_choice(choose_enclosing, x, Observer(dtype, axis=axis, block_size=block_size), scale_dtype)
+    return x, qparams, None if key is None else as_key(key)
 
 
-def _from_floats(x: Array, qparams: QParams, own_range: bool) -> QTensor:
+def _from_floats(x: Array, qparams: QParams, key: Array | None, own_range: bool) -> QTensor:
     """Quantize floats. `own_range` says that the grid is the min-max grid of `x`."""
-    q = from_real(widen(x), qparams)
+    q = from_real(widen(x), qparams, None if key is None else noise_from_key(key, x))
     if not own_range or qparams.dtype.signed or not qparams.dtype.is_integer or grad_carrier_of(q) is None:
         return q
     # If an affine zero point was rounded from a tie, the maximum can round to one past the last code. It is within the
@@ -191,14 +202,20 @@ def _from_floats(x: Array, qparams: QParams, own_range: bool) -> QTensor:
 
 
 @compiled
-def _quantize(x: Any, qparams: QParams, *, own_range: bool = False) -> QTensor:
-    return from_real(real(x), qparams) if isinstance(x, QTensor) else _from_floats(x, qparams, own_range)
+def _quantize(x: Any, qparams: QParams, key: Array | None = None, *, own_range: bool = False) -> QTensor:
+    return from_real(real(x), qparams) if isinstance(x, QTensor) else _from_floats(x, qparams, key, own_range)
 
 
 @compiled
-def _fake_quantize(x: Array, qparams: QParams, *, own_range: bool) -> Array:
+def quantize_in_range(x: Array, qparams: QParams) -> QTensor:
+    """Quantize on a grid that follows the range of `x`. Where such a grid clips, a larger value would widen it."""
+    return from_real_in_range(widen(x), qparams, counted(x)[1])
+
+
+@compiled
+def _fake_quantize(x: Array, qparams: QParams, key: Array | None, *, own_range: bool) -> Array:
     dtype = x.dtype if jnp.issubdtype(x.dtype, jnp.floating) else jnp.float32
-    return real(_from_floats(x, qparams, own_range)).astype(dtype)
+    return real(_from_floats(x, qparams, key, own_range)).astype(dtype)
 
 
 @compiled

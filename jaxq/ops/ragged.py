@@ -1,15 +1,14 @@
 """The grouped matrix product of a mixture of experts."""
 
-import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxq.calibrate.spec import Spec
 from jaxq.core import checks
 from jaxq.core.arguments import Operand, Scale
-from jaxq.core.granularity import Shape
 from jaxq.core.jit import compiled
 from jaxq.core.qtensor import QTensor
 from jaxq.core.qtype import QTypeLike
@@ -17,27 +16,12 @@ from jaxq.core.real import real
 from jaxq.core.rounding import rounding_barrier
 from jaxq.core.sizes import is_symbolic
 from jaxq.kernels.tiles import clipped_sizes, over_tiles, tile_size
-from jaxq.ops.dot_lowering import contract, free_axes
+from jaxq.ops.backward.experts import ExpertsBackward
+from jaxq.ops.dot_lowering import contract
 from jaxq.ops.epilogue import Activation, Epilogue, as_epilogue, as_factor_operand, as_float, with_gradient_of
+from jaxq.ops.expert_axes import ExpertAxes
 from jaxq.ops.shape import untransposed
 from jaxq.ops.sharding import with_result_axes
-
-
-class ExpertAxes(NamedTuple):
-    """The role of each axis in a table of experts. Inputs are `[rows, *contracted]`, and results `[rows, *free]`."""
-
-    experts: Shape
-    contracted: Shape
-    free: Shape
-
-    def matrices(self, table: Array) -> Array:
-        """Reshape the table to `[E, K, N]`."""
-        return table.transpose(sum(self, ())).reshape([math.prod(table.shape[i] for i in part) for part in self])
-
-    def float_product(self, x: Array, table: Array, group_sizes: Array, **options: Any) -> Array:
-        matrices = self.matrices(table)
-        result = lax.ragged_dot(x.reshape(x.shape[0], matrices.shape[1]), matrices, group_sizes, **options)
-        return result.reshape(x.shape[0], *(table.shape[axis] for axis in self.free))
 
 
 def ragged_dot(
@@ -51,6 +35,7 @@ def ragged_dot(
     activation: Activation | None = None,
     out_dtype: QTypeLike | None = None,
     preferred_element_type: DTypeLike | None = None,
+    gradients: Spec | None = None,
 ) -> Any:
     """Multiply each group of rows by its own expert's matrix, as `lax.ragged_dot` does.
 
@@ -71,6 +56,7 @@ def ragged_dot(
         out_dtype: The type of the result's codes. Defaults to that of the first quantized operand, or `qint8`.
         preferred_element_type: The type of a float result, such as bfloat16. The result is rounded to it last. Defaults
             to float32, and cannot be combined with `out_scale`.
+        gradients: The `Spec` in which both products of the backward pass run. By default they run in float.
 
     Returns:
         A QTensor on the output grid, or a float array if there is no `out_scale`.
@@ -87,7 +73,9 @@ def ragged_dot(
             "Flatten the tokens, and for experts in PyTorch's [E, N, K] layout pass w.transpose(0, 2, 1)."
         )
     sizes = _as_group_sizes(group_sizes, rows.shape[0], table.shape[0])
-    epilogue = as_epilogue(x, w, out_scale, out_zero_point, out_dtype, bias, activation, preferred_element_type)
+    epilogue = as_epilogue(
+        x, w, out_scale, out_zero_point, out_dtype, bias, activation, preferred_element_type, gradients
+    )
     return expert_product(rows, table, sizes, ExpertAxes((0,), (1,), (2,)), epilogue)
 
 
@@ -119,10 +107,12 @@ def _expert_product(x: Any, table: Any, group_sizes: Array, epilogue: Epilogue, 
         if 0 in (x.size, table.size):
             return jnp.zeros((x.shape[0], *(table.shape[axis] for axis in axes.free)), jnp.float32)
         sizes = clipped_sizes(group_sizes, x.shape[0])
-        if not (isinstance(x, QTensor) or isinstance(table, QTensor)):
-            return rounding_barrier(axes.float_product(real(x), real(table), sizes, precision=lax.Precision.HIGHEST))
-        value = _tile_by_tile(*lax.stop_gradient((as_float(x), as_float(table))), sizes, axes)
-        return with_gradient_of(axes.float_product, value, x, table, sizes)
+        if isinstance(x, QTensor) or isinstance(table, QTensor):
+            value = _tile_by_tile(*lax.stop_gradient((as_float(x), as_float(table))), sizes, axes)
+        else:
+            value = rounding_barrier(axes.float_product(real(x), real(table), sizes, precision=lax.Precision.HIGHEST))
+        backward = ExpertsBackward(epilogue.gradients, axes) if epilogue.gradients else None
+        return with_gradient_of(axes.float_product, backward, value, x, table, sizes)
 
     sources = [[(0, 0)], *([(1, axis)] for axis in axes.free)]
     return epilogue(with_result_axes(product, (x, table, group_sizes), sources))
@@ -130,13 +120,11 @@ def _expert_product(x: Any, table: Any, group_sizes: Array, epilogue: Epilogue, 
 
 def _tile_by_tile(x: Any, table: Any, group_sizes: Array, axes: ExpertAxes) -> Array:
     """Each tile is an ordinary product with one expert's codes, so it has `matmul`'s kernels and its exact sums."""
-    rows, kept = x.shape[0], free_axes(table.ndim, axes.experts, ())
+    rows, (dimensions, _) = x.shape[0], axes.dot_of_one_expert()
     size = tile_size(rows, len(group_sizes))
-    dimensions = (tuple(range(1, x.ndim)), tuple(map(kept.index, axes.contracted))), ((), ())
 
     def tile(expert: Array, first: Array) -> Array:
-        picked = dict(zip(axes.experts, jnp.unravel_index(expert, [table.shape[axis] for axis in axes.experts])))
-        matrix = table[tuple(picked.get(axis, slice(None)) for axis in range(table.ndim))]
+        matrix = table[axes.index_of(expert, table)]
         return contract(x[jnp.minimum(first + jnp.arange(size, dtype=jnp.int32), rows - 1)], matrix, dimensions)
 
     # A tile may write past its expert's rows, but the next tile overwrites that part.

@@ -22,7 +22,8 @@ from jaxq.core.qtensor import (
 T = TypeVar("T")
 
 
-def _names(entry: Any) -> tuple[Any, ...]:
+def axis_names(entry: Any) -> tuple[Any, ...]:
+    """List the mesh axes in one entry of a `PartitionSpec`."""
     return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
 
 
@@ -72,10 +73,10 @@ def _whole_axes(q: QTensor) -> int:
 def sharding_problem(q: QTensor, mesh: Mesh | AbstractMesh, spec: PartitionSpec) -> str | None:
     """Explain why `q` cannot be split as `spec` says, or return None if it can."""
     grid, stored = stored_grid(q), stored_codes(q)
-    if len(spec) > q.ndim or not {name for entry in spec for name in _names(entry)} <= set(mesh.shape):
+    if len(spec) > q.ndim or not {name for entry in spec for name in axis_names(entry)} <= set(mesh.shape):
         return f"spec {spec} does not fit shape {q.shape}. Name axes of the mesh: {dict(mesh.shape)}."
     for axis, (entry, size) in enumerate(zip(spec, block_sizes(grid.blocks, q.ndim))):
-        shards = math.prod(mesh.shape[name] for name in _names(entry))
+        shards = math.prod(mesh.shape[name] for name in axis_names(entry))
         size = size if grid.counts[axis] != 1 else 1
         if shards > 1 and (q.shape[axis] % (shards * size) or axis >= _whole_axes(q) or stored.shape[axis] % shards):
             return (
@@ -150,9 +151,9 @@ def with_result_axes(fn: Callable[..., Array], operands: Sequence[Any], sources:
         return fn(*operands)
     entries: list[Any] = []
     for options in sources:
-        used = {name for entry in entries for name in _names(entry)}
+        used = {name for entry in entries for name in axis_names(entry)}
         found = [shardings[i].spec[axis] for i, axis in options if axis < len(shardings[i].spec)]
-        entries.append(next((entry for entry in found if entry and used.isdisjoint(_names(entry))), None))
+        entries.append(next((entry for entry in found if entry and used.isdisjoint(axis_names(entry))), None))
     with jax.sharding.use_abstract_mesh(meshes[0]):
         auto = jax.sharding.auto_axes(fn, axes=meshes[0].explicit_axes, out_sharding=PartitionSpec(*entries))
         return auto(*operands)

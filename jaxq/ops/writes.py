@@ -117,7 +117,7 @@ def _lost_values(floats: Array, codes: Array, grid: Grid, is_new: bool) -> Array
     """
     scale = jnp.minimum(abs(grid.wide_scale), abs(grid.step))
     on_blank_grid = (scale <= least_scale(grid.scale_dtype)) & (abs(floats) > 2.0**-40)
-    clipped_to_zero = (codes == grid.element.zero_code(grid.zero_point)) & (abs(floats) > abs(grid.step))
+    clipped_to_zero = (grid.element.decode(codes, grid.zero_point) == 0) & (abs(floats) > abs(grid.step))
     lost = on_blank_grid | (clipped_to_zero & is_new)
     if (levels := grid.byte_multipliers) is not None:  # A block at the highest byte cannot get a larger scale.
         lost |= (grid.multiplier == levels.chosen_bytes[1]) & (abs(floats) > 1.5 * grid.element.largest * grid.step)

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxq.calibrate.spec import Spec
 from jaxq.core.granularity import Granularity, Shape
 from jaxq.graph.nodes import Value
-from jaxq.planning.recipe import Spec
 from jaxq.planning.roles import Roles
 
 

@@ -64,7 +64,8 @@ def only_multiplied(graph: Graph, origins: Mapping[Value, Origin]) -> set[str]:
         if isinstance(node, SiteProduct) and not node.site.view.has_traced_index:
             layouts[node.site.view.path].add(node.site.layout)
         elif isinstance(node, ControlFlow):
-            read += [x for x, (_, passing) in zip(node.inputs, node.regions[-1].bindings) if passing != Passing.SLICED]
+            passings = (passing for _, passing in node.regions[-1].bindings)
+            read += [x for x, passing in zip(node.inputs, passings) if passing not in (Passing.SLICED, Passing.SHARDED)]
         elif not isinstance(node, ShapeOp | Group):
             read += node.inputs
     for view in (origins.get(value) for value in read):

@@ -2,8 +2,8 @@
 
 from collections.abc import Collection
 
+from jaxq.calibrate.spec import Spec
 from jaxq.planning.program import Program
-from jaxq.planning.recipe import Spec
 
 
 def check_agrees_with_example(program: Program, example: Program, quantized: Collection[str]) -> None:
@@ -35,8 +35,8 @@ def _check_integer_ops(program: Program, example: Program) -> None:
         if differing := [name for name in found | planned if found.get(name) != planned.get(name)]:
             raise ValueError(
                 f"This call differs at {differing[0]!r} from the example given to prepare, but a full-integer "
-                "plan fixes its ops and what is folded into them. Use the example's flags and Python numbers, "
-                "with batch norm's statistics frozen in training too, or prepare a plan for this call."
+                "plan fixes its ops and what is folded into them. Use the example's flags and Python numbers, or "
+                "prepare a plan for this call. A qstate from training with batch norm fits the plan for evaluation."
             )
 
 

@@ -13,15 +13,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxq.core.devices import replicated
 from jaxq.graph.gathers import Gathered, fills, gathered, indexed_axes
-from jaxq.graph.import_jaxpr import inline
+from jaxq.graph.import_jaxpr import inline, jaxpr_of
 from jaxq.graph.moves import View
 from jaxq.graph.nodes import Graph, Node, Product, Value
 from jaxq.graph.origins import Origin
-from jaxq.kernels.devices import replicated
 from jaxq.kernels.tiles import clipped_sizes
 from jaxq.ops.dot_lowering import free_axes
-from jaxq.ops.ragged import ExpertAxes, without_spare_rows
+from jaxq.ops.expert_axes import ExpertAxes
+from jaxq.ops.ragged import without_spare_rows
 from jaxq.planning.context import Context
 from jaxq.planning.reasons import Reason
 from jaxq.planning.recipe import rule_for
@@ -84,7 +85,7 @@ def _why_float(path: str, context: Context) -> Reason | None:
 
 def _traced(fn: Callable[..., Any], inputs: list[Value], nodes: list[Node]) -> list[Value]:
     """Append the nodes of `fn(*inputs)`, and return its results."""
-    return inline(jax.make_jaxpr(fn)(*(value.aval for value in inputs)), inputs, nodes)
+    return inline(jaxpr_of(fn, *inputs), inputs, nodes)
 
 
 @functools.cache

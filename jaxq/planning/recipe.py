@@ -6,120 +6,10 @@ import numbers
 from collections.abc import Iterable
 from typing import Any
 
-from jax.typing import DTypeLike
-
-from jaxq.calibrate import microscaling, ranges
-from jaxq.calibrate.range_methods.interface import check_method, range_method
-from jaxq.core import checks
-from jaxq.core.qtype import QType, QTypeLike, as_qtype, nf4, qint8
-from jaxq.core.scales import ScaleDtype, as_scale_dtype
-from jaxq.core.two_level import IntegerMultipliers, byte_multipliers
-
-
-@dataclasses.dataclass(frozen=True, init=False, repr=False)
-class Spec:
-    """Describes how the weights or the activations of a layer are quantized.
-
-    Args:
-        dtype: The type of the codes, as in `QParams`, of up to 16 bits.
-        granularity: One scale per `"tensor"`, `"channel"` or `"token"`. Weights default to channel, calibrated
-            activations to tensor, and dynamic ones to token, so that no example affects another.
-        block_size: The number of values along the contracted axis that share a scale.
-        symmetric: Whether the grid is symmetric. It is by default for signed types, except that a calibrated activation
-            that was never negative gets all the codes. `False` gives a learned zero point, as the default does for the
-            activations of a full-integer recipe.
-        method: How the range is chosen. It is a method of `choose_qparams` or, for calibrated activations,
-            `"moving_average"`. The default is `"minmax"` from 8 bits up and when dynamic. Below that it is `"mse"`, or
-            `"tight"` for blocks of 4 bits or more, whose largest values matter more than their squared error says.
-            Blocks of a float type, MX and NVFP4 get `"minmax"`, as their formats define them. Weights can also use
-            `"weighted"`, which is `"mse"` with each error weighted by the energy of the input that it multiplies.
-        percentile: The share of the values that the method `"percentile"` covers.
-        dynamic: Whether to take an activation's range from each call's own values, with no calibration.
-        multiplier_bits: Stores weights in blocks as a blockwise expansion, Qualcomm's LPBQ. A block's scale is then its
-            channel's scale times a multiplier of this many bits. Qualcomm's tools take 4, with `jaxq.qint4`.
-        scale_dtype: How scales are stored, as in `QParams`, for weights and dynamic activations.
-
-    Examples:
-        >>> jaxq.Spec(jaxq.qint4, block_size=128).method
-        'tight'
-    """
-
-    dtype: QType
-    granularity: str | None
-    block_size: int | None
-    symmetric: bool | None
-    method: str
-    percentile: float
-    dynamic: bool
-    multiplier_bits: int | None = None
-    scale_dtype: ScaleDtype = None
-
-    def __init__(
-        self,
-        dtype: QTypeLike,
-        *,
-        granularity: str | None = None,
-        block_size: int | None = None,
-        symmetric: bool | None = None,
-        method: str | None = None,
-        percentile: float = ranges.DEFAULT_PERCENTILE,
-        dynamic: bool = False,
-        multiplier_bits: int | None = None,
-        scale_dtype: DTypeLike | None = None,
-    ) -> None:
-        dtype = as_qtype(dtype)
-        if dtype.bits > 16:
-            raise ValueError(f"dtype must have 16 bits at most to be multiplied, got {dtype}. Use jaxq.qint16.")
-        if granularity not in (None, "tensor", "channel", "token"):
-            raise ValueError(f"granularity must be 'tensor', 'channel' or 'token', got {granularity!r}.")
-        if granularity == "token" and not dynamic:
-            raise ValueError("granularity='token' cannot be calibrated, as each call has new tokens. Add dynamic=True.")
-        if block_size is not None and (block_size := checks.as_int(block_size, "block_size")) < 1:
-            raise ValueError(f"block_size must be at least 1, got {block_size}. Pass a positive size, or None.")
-        if multiplier_bits is not None:
-            IntegerMultipliers(multiplier_bits := checks.as_int(multiplier_bits, "multiplier_bits")).expanded_type(
-                dtype
-            )
-            if block_size is None or granularity not in (None, "channel") or symmetric not in (None, True):
-                raise ValueError(
-                    "multiplier_bits is for symmetric blocks under a scale per channel. "
-                    "Write Spec(jaxq.qint4, block_size=32, multiplier_bits=4)."
-                )
-        if (scale_dtype := as_scale_dtype(scale_dtype)) is not None and multiplier_bits:
-            raise ValueError("scale_dtype and multiplier_bits are two ways to store blocks' scales. Pass only one.")
-        microscaling.check_symmetric(scale_dtype, ranges.is_symmetric(dtype, symmetric))
-        method = usual_method(dtype, block_size, dynamic, scale_dtype) if method is None else method
-        check_method(method, percentile, has_batches=not dynamic, has_inputs=not dynamic)
-        vars(self).update(
-            dtype=dtype,
-            granularity="token" if dynamic and granularity is None else granularity,
-            block_size=block_size,
-            symmetric=None if symmetric is None else bool(symmetric),
-            method=method,
-            percentile=float(percentile),
-            dynamic=bool(dynamic),
-            multiplier_bits=multiplier_bits,
-            scale_dtype=scale_dtype,
-        )
-
-    def __repr__(self) -> str:
-        """Returns the call that makes this Spec, so that it can be pasted into code."""
-        dtype, options = self.dtype, dataclasses.asdict(self) | {"scale_dtype": None}
-        usual = dataclasses.asdict(Spec(dtype))
-        usual["method"] = usual_method(dtype, self.block_size, self.dynamic, self.scale_dtype)
-        usual["granularity"] = "token" if self.dynamic else None
-        named = dtype.bits in (2, 4, 8, 16) and not dtype.narrow
-        made = f"QType({dtype.bits}{', signed=False' * (not dtype.signed)}{', narrow=True' * dtype.narrow})"
-        given = "".join(f", {name}={value!r}" for name, value in options.items() if value != usual[name])
-        given += "" if self.scale_dtype is None else f", scale_dtype=jnp.{self.scale_dtype}"
-        package = "jaxq" if dtype.is_integer or dtype == nf4 else "jnp"
-        return f"jaxq.Spec({package}.{dtype if named else made}{given})"
-
-
-def usual_method(dtype: QType, block_size: int | None, dynamic: bool, scale_dtype: ScaleDtype) -> str:
-    if dtype.bits >= 8 or dynamic or byte_multipliers(scale_dtype) or (block_size and not dtype.is_integer):
-        return "minmax"
-    return "tight" if block_size and dtype.bits >= 4 else "mse"
+from jaxq.calibrate.range_methods.interface import range_method
+from jaxq.calibrate.spec import Spec, as_gradient_spec
+from jaxq.core.qtype import FloatType, QType, binary, qint8
+from jaxq.core.two_level import byte_multipliers
 
 
 def is_shareable(spec: Spec | None) -> bool:
@@ -159,6 +49,8 @@ class Recipe:
         smooth: Whether calibration finds a factor for each input channel, which divides the activation and multiplies
             the weight. `True` searches among the factors of SmoothQuant and AWQ. A number between 0 and 1 is
             SmoothQuant's strength, alpha.
+        gradients: The Spec in which both products of a site's backward pass run, with stochastic rounding. The default
+            is a backward pass in float. It changes neither the forward pass nor what is stored.
 
     Examples:
         >>> recipe = jaxq.Recipe(jaxq.Spec(jaxq.qint4), rules=[("head/*", None), ("stem/*", jaxq.Recipe())])
@@ -170,6 +62,7 @@ class Recipe:
     full_integer: bool = False
     experts: bool | None = None
     smooth: float = False
+    gradients: Spec | None = None
 
     def __init__(
         self,
@@ -180,6 +73,7 @@ class Recipe:
         full_integer: bool = False,
         experts: bool | None = None,
         smooth: bool | float = False,
+        gradients: Spec | None = None,
     ) -> None:
         if not isinstance(weights, Spec):
             raise TypeError(f"weights must be a Spec, got {weights!r}. Write weights=jaxq.Spec(jaxq.qint8).")
@@ -193,6 +87,8 @@ class Recipe:
             raise ValueError(f"activations cannot be weighted, got {activations}. That is for weights: use 'mse'.")
         if not (isinstance(smooth, bool) or (isinstance(smooth, numbers.Real) and 0 < smooth < 1)):
             raise ValueError(f"smooth must be True, False or a number between 0 and 1, got {smooth!r}. Try True.")
+        if activations is not None and activations.dtype == binary:
+            raise ValueError("activations cannot be binary, as padding and relu need a zero. Use jaxq.qint2 or wider.")
         if activations is not None and activations.multiplier_bits:
             raise ValueError(f"activations cannot have multiplier_bits, got {activations}. That is for weights.")
         if activations is not None and activations.scale_dtype is not None and not activations.dynamic:
@@ -218,7 +114,7 @@ class Recipe:
                 "that leave the other sites in float."
             )
         specs = [weights, activations, *(x for _, own in pairs if own for x in (own.weights, own.activations))]
-        floats = [spec for spec in specs if spec and (not spec.dtype.is_integer or byte_multipliers(spec.scale_dtype))]
+        floats = [x for x in specs if x and (isinstance(x.dtype, FloatType) or byte_multipliers(x.scale_dtype))]
         if full_integer and floats:
             raise ValueError(f"full_integer is for integer types and plain scales, got {floats[0]}. Leave it out.")
         if full_integer and (experts or any(recipe and recipe.experts for _, recipe in pairs)):
@@ -234,6 +130,7 @@ class Recipe:
             full_integer=bool(full_integer),
             experts=None if experts is None else bool(experts),
             smooth=smooth if isinstance(smooth, bool) else float(smooth),
+            gradients=as_gradient_spec(gradients),
         )
 
     @property
@@ -244,7 +141,8 @@ class Recipe:
     def __repr__(self) -> str:
         """Returns the call that makes this Recipe, so that it can be pasted into code."""
         given = [f"{name}={spec}" for name in ("weights", "activations") if (spec := getattr(self, name)) != _INT8]
-        given += [f"{name}={value}" for name in ("full_integer", "smooth") if (value := getattr(self, name))]
+        options = "full_integer", "smooth", "gradients"
+        given += [f"{name}={value}" for name in options if (value := getattr(self, name))]
         given += [] if self.experts is None else [f"experts={self.experts}"]
         given += ["rules=[" + "".join(f"\n    {rule}," for rule in self.rules) + "\n]"] * bool(self.rules)
         return f"jaxq.Recipe({', '.join(given)})"
@@ -255,8 +153,9 @@ def matches(glob: str, name: str, path: str) -> bool:
 
 
 def for_prequantized(dtype: QType, recipe: Recipe | None) -> Recipe:
-    """Adapts a recipe to a weight that is a QTensor already, for which it sets only the activations."""
-    return Recipe(Spec(dtype, granularity="tensor"), recipe.activations if recipe else None)
+    """Adapts a recipe to a weight that is a QTensor already, for which it sets the activations and gradients."""
+    activations, gradients = (recipe.activations, recipe.gradients) if recipe else (None, None)
+    return Recipe(Spec(dtype, granularity="tensor"), activations, gradients=gradients)
 
 
 def rule_for(recipe: Recipe, name: str, path: str) -> tuple[str, Recipe | None]:

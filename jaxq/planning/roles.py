@@ -6,11 +6,11 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxq.calibrate.spec import Spec
 from jaxq.core.granularity import Granularity, Shape
 from jaxq.graph.moves import View
 from jaxq.graph.nodes import Product
 from jaxq.ops.shape import reshaped_granularity
-from jaxq.planning.recipe import Spec
 
 
 class Weight(NamedTuple):

@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from jaxq.calibrate.spec import Spec
 from jaxq.core.granularity import Shape
 from jaxq.graph.moves import View
 from jaxq.graph.nodes import Alias, Graph, Node, Product, Value
 from jaxq.graph.origins import Computed, Origin
 from jaxq.planning.activation_grids import ActivationGrid, Layers
 from jaxq.planning.reasons import InFloat
-from jaxq.planning.recipe import Recipe, Spec
+from jaxq.planning.recipe import Recipe
 from jaxq.planning.roles import InputLayout, Roles, Weight, roles
 
 

@@ -4,12 +4,13 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from jaxq.calibrate.spec import Spec
 from jaxq.graph.gathers import indexed_axes
 from jaxq.graph.moves import View
 from jaxq.graph.nodes import Graph, Lookup, Value
 from jaxq.graph.origins import Origin
 from jaxq.planning.reasons import InFloat, Reason
-from jaxq.planning.recipe import Recipe, Spec, matches
+from jaxq.planning.recipe import Recipe, matches
 from jaxq.planning.roles import Roles, Weight
 from jaxq.planning.stored import Stored
 

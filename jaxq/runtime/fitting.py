@@ -12,7 +12,7 @@ from jaxq.core.qtype import FLOAT_TYPES, QType
 from jaxq.planning.prepared import PreparedModel
 from jaxq.planning.stored import Scales, Stored
 from jaxq.runtime import validation
-from jaxq.runtime.qstate import Entry, describe_entry
+from jaxq.runtime.qstate import UNFOLDED, Entry, describe_entry
 
 _INTEGER_TYPES = [
     QType(bits, signed, narrow) for bits in range(2, 17) for signed in (True, False) for narrow in (False, True)
@@ -30,9 +30,26 @@ def for_qstate(model: PreparedModel, qstate: Any) -> PreparedModel:
 
     weights = {path: scales(entry) for path, entry in qstate.get("weights", {}).items()}
     grids = {name: scales(entry) for name, entry in qstate.get("activations", {}).items()}
-    model = _fitted(model, weights, grids)
-    validation.check_qstate(model, qstate)
-    return model
+    fitted = _fitted(model, weights, grids)
+    _check_calibrated_in_training(model, fitted, qstate)
+    validation.check_qstate(fitted, qstate)
+    return fitted
+
+
+def _check_calibrated_in_training(model: PreparedModel, fitted: PreparedModel, qstate: Any) -> None:
+    """Refuses the scales of folded weights for a plan whose batch norms are in training, which cannot undo the fold.
+
+    A `qstate` that rounds ahead of such a norm is accepted. It is told apart by its grids after the norm, without
+    which the products there would get floats.
+    """
+    entries, flow = qstate.get("weights", {}), model.program.flow
+    unmarked = [path for path in sorted(flow.normalized_weights() & entries.keys()) if UNFOLDED not in entries[path]]
+    reading_codes = [{op.name for op in each.ops if op.site and op.operands} for each in (flow, fitted.program.flow)]
+    if unmarked and reading_codes[0] - reading_codes[1]:
+        raise ValueError(
+            f"qstate has the scales of {unmarked[0]!r} for frozen batch statistics, but this plan updates them. "
+            "Calibrate with this plan. That qstate then also fits the plan for evaluation."
+        )
 
 
 def for_qmodel(model: PreparedModel, qmodel: Any) -> PreparedModel:

@@ -12,8 +12,9 @@ from jaxq.graph.trees import Partitioned
 from jaxq.planning.integer.ops import FoldLayout, bias_key
 from jaxq.planning.prepared import PreparedModel
 from jaxq.planning.sites import transforms_of_sites
+from jaxq.runtime import following
 from jaxq.runtime.batch_norms import FoldVectors, fold_vectors, integer_bias, least_scale
-from jaxq.runtime.qstate import Entry
+from jaxq.runtime.qstate import UNFOLDED, Entry, folded_entry
 from jaxq.runtime.transform_vectors import SiteVectors, vectors_of
 from jaxq.runtime.weight_maps import ChannelVectors, WeightMap, WeightTransform
 
@@ -51,7 +52,10 @@ class Folding:
         return WeightMap(ChannelVectors.of(folded), transforms)
 
     def entry(self, path: str, entry: Entry, activations: Mapping[str, QParams]) -> Entry:
-        """A weight's entry of `qstate`, with the least scale on which its sites' biases fit in int32."""
+        """A weight's entry of `qstate`, after folding, with the least scale on which its biases fit in int32."""
+        entry = following.opened(entry, self.model.weights[path].spec)
+        if UNFOLDED in entry and (factors := self.weight_map(path).folded).layouts:
+            entry = folded_entry(entry, factors, shape=self.model.avals[path].shape, weight=self.model.weights[path])
         if not (sites := {name: layout for name, layout in self._layouts[path].items() if layout.input_grid}):
             return entry
         needs = [(self.folds[name][1], activations[str(layout.input_grid)].scale) for name, layout in sites.items()]

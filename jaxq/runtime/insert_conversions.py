@@ -12,8 +12,22 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxq.core.qtensor import QTensor, describe_grid, stored_codes, stored_grid, unflatten_qtensor
-from jaxq.graph.moves import Move
-from jaxq.graph.nodes import Binding, ControlFlow, Graph, Group, Lookup, Node, Passing, ShapeOp, Value
+from jaxq.graph.moves import Move, View
+from jaxq.graph.nodes import (
+    Binding,
+    Checkpoint,
+    ControlFlow,
+    Graph,
+    Group,
+    Lookup,
+    Node,
+    Passing,
+    Scan,
+    ShapeOp,
+    ShardMap,
+    Value,
+)
+from jaxq.graph.origins import Origin
 from jaxq.ops.shape import batched, reshaped_granularity
 from jaxq.ops.sharding import sharding_problem
 from jaxq.planning.activation_grids import ActivationGrid, Layers
@@ -25,6 +39,7 @@ from jaxq.planning.sites import Site, SiteProduct
 from jaxq.runtime.parts import Parts
 from jaxq.runtime.quantized_nodes import (
     Dequantize,
+    GatherCodes,
     IntegerNode,
     LookupCodes,
     MoveCodes,
@@ -35,6 +50,7 @@ from jaxq.runtime.quantized_nodes import (
     TransformInput,
     placement_of,
 )
+from jaxq.runtime.shards import gathered_shapes, shard_shapes
 from jaxq.runtime.transform_vectors import vector_key
 
 
@@ -62,7 +78,7 @@ def insert_conversions(program: Program, params: Mapping[str, Any], beside_float
 
     With `beside_float` the model stays in float, and each site's quantized form is the last region of its node.
     """
-    inserter, codes = _Inserter(program.flow, beside_float), {}
+    inserter, codes = _Inserter(program.flow, program.origins, beside_float), {}
     for path, value in program.parameters.items():
         if isinstance(q := params.get(path), QTensor):
             leaves = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in (stored_codes(q), *q._leaves)]
@@ -78,6 +94,7 @@ class _Inserter:
     """Rewrites a graph. Its methods append what they make to `nodes`, and most return the value of the result."""
 
     flow: Dataflow
+    origins: Mapping[Value, Origin]
     beside_float: bool
     # This maps a float value to the value that holds its codes.
     codes: dict[Value, Value] = dataclasses.field(default_factory=dict)
@@ -122,6 +139,8 @@ class _Inserter:
                 and _reads_rows(node, self.shapes.get(node.inputs[0]))
             ):
                 nodes.append(node.recast(LookupCodes, inputs=[self.codes[node.inputs[0]], node.inputs[1]]))
+            elif isinstance(node, ShardMap):
+                self.shard_map(node, nodes)
             elif isinstance(node, ControlFlow | Group):
                 self.with_regions(node, nodes)
             elif self.beside_float or not on_codes:
@@ -145,7 +164,14 @@ class _Inserter:
     def move(self, node: ShapeOp, nodes: list[Node]) -> bool:
         """Repeat a shape op on the codes, if its operand has any and their scales can follow."""
         source, *starts = node.inputs
-        if (like := self.shapes.get(source)) is not None and _can_be_placed(node, like):
+        like, joined = self.shapes.get(source), node.outputs[0]
+        if gather := next((move for move in node.moves[0] if move.kind == "gather"), None):
+            if like is not None and like.shape == source.shape and isinstance(self.origins.get(joined), View):
+                axis = gather.detail[0]
+                codes = self.hold(joined, gathered_shapes(like, axis, gather.after[axis] // gather.before[axis]))
+                nodes.append(node.recast(GatherCodes, inputs=[self.codes[source]], outputs=[codes]))
+                return True
+        elif like is not None and _can_be_placed(node, like):
             moved = [_shapes_after(moves, like) for moves in node.moves]
             if all(result is not None for result in moved):
                 outputs = [self.hold(value, result) for value, result in zip(node.outputs, moved) if result is not None]
@@ -178,7 +204,25 @@ class _Inserter:
             inputs = [self.crossing(node.inputs[i], nodes, node) for i in kept] + list(stacks.values())
         else:
             inputs = [self.crossing(value, nodes, node) for value in node.inputs]
+        if isinstance(node, Scan) and _is_cheaper_to_recompute(regions[0]):
+            node = dataclasses.replace(node, recomputes=True)
         nodes.append(dataclasses.replace(node, inputs=inputs, regions=regions))
+
+    def shard_map(self, node: ShardMap, nodes: list[Node]) -> None:
+        """Rewrites a `shard_map`, which splits a weight as codes if each device gets whole blocks and bytes."""
+        (body,), passed = node.regions, []
+        for outer, inner, spec in zip(node.inputs, body.inputs, node.in_specs):
+            like = self.shapes.get(outer)
+            part = shard_shapes(like, node.mesh, spec) if like is not None and like.shape == outer.shape else None
+            if part is not None:
+                passed.append((self.codes[outer], self.hold(inner, part), spec))
+            if part is None or self.beside_float:
+                passed.append((self.crossing(outer, nodes, node), inner, spec))
+                self.stopped_by[inner] = self.stopped_by.get(outer, node.name)
+        outers, inners, specs = ([each[i] for each in passed] for i in range(3))
+        bindings = [Binding(i, Passing.SHARDED) for i in range(len(passed))]
+        region = dataclasses.replace(self.region(body), inputs=inners, bindings=bindings)
+        nodes.append(dataclasses.replace(node, inputs=outers, regions=(region,), in_specs=tuple(specs)))
 
     def site(self, product: SiteProduct, nodes: list[Node]) -> None:
         site, own = product.site, list[Node]()
@@ -240,6 +284,20 @@ class _Inserter:
         if grid is None:
             nodes[-1] = dataclasses.replace(nodes[-1], outputs=op.outputs)
         return nodes[-1].outputs
+
+
+def _is_cheaper_to_recompute(body: Graph) -> bool:
+    """Whether the backward pass of a scan should run each step again, and not save what it needs.
+
+    It would save several floats for each value that is rounded, and a float copy for each step of a weight that the
+    steps share, as in a recurrent cell. A product with a quantized backward pass saves only codes.
+    """
+    nodes = list(body.walk())
+    is_recomputed = any(isinstance(node, Checkpoint) or (isinstance(node, Scan) and node.recomputes) for node in nodes)
+    if is_recomputed or any(node.has_effects for node in nodes):
+        return False
+    sites = [node.site for node in body.find(QuantizedProduct) if node.site and not node.site.recipe.gradients]
+    return bool(body.find(IntegerNode)) or any(site.activations or not site.layers.counters for site in sites)
 
 
 def _on_grid(value: Value, grid: ActivationGrid) -> Value:

@@ -13,12 +13,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxq.core import granularity
+from jaxq.core.devices import replicated
 from jaxq.core.granularity import Blocks, Shape, blocks_from_end
 from jaxq.core.jit import compiled
 from jaxq.core.qparams import QParams
 from jaxq.core.qtensor import QTensor, transforms_of, with_transforms, without_transforms
 from jaxq.core.transforms import TRANSFORMS, Carried
-from jaxq.kernels.devices import replicated
 from jaxq.planning.prepared import PreparedModel
 from jaxq.planning.roles import InputLayout
 from jaxq.planning.sites import transforms_of_sites

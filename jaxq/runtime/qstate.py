@@ -4,6 +4,8 @@ An entry of `qstate` is a dict of float32 arrays: `log_scale` and, unless the gr
 `zero_point` or a `one_sided` of plus or minus one. Only its sign is read, so weight decay cannot change it.
 A full-integer model's activations have both: the zero point of a value that was never negative stays the lowest code.
 The name of the type that it was calibrated for is one more key, with the value None, which optimizers pass over.
+If a weight's range follows it in training, that value is a number, which nothing reads. A weight that was calibrated
+with its batch norm in training has a further key, which says that its scales are from before anything is folded.
 Each transform adds a group under its own name, such as "smoothing", with entries that it alone understands.
 """
 
@@ -18,40 +20,49 @@ from jaxq.calibrate.choose import choose, choose_qparams
 from jaxq.calibrate.observers import Observer, ObserverState, observed_range
 from jaxq.calibrate.range_methods.interface import range_method
 from jaxq.calibrate.ranges import is_symmetric, range_grid
+from jaxq.calibrate.spec import Spec
 from jaxq.core.checks import MIN_SCALE
 from jaxq.core.element import element_of
 from jaxq.core.grad_carrier import straight_through
-from jaxq.core.granularity import Granularity, Shape
+from jaxq.core.granularity import Granularity, Shape, grouped
 from jaxq.core.grid import Grid
 from jaxq.core.jit import compiled
 from jaxq.core.qparams import QParams, QParamsStatic, fit, unflatten_qparams
-from jaxq.core.qtensor import QTensor, assemble, codes_of, grad_carrier_of
-from jaxq.core.qtype import QType
-from jaxq.core.rounding import divide, rounding_barrier
+from jaxq.core.qtensor import QTensor, assemble, codes_of, grad_carrier_of, grid_of
+from jaxq.core.qtype import QType, binary
+from jaxq.core.rounding import divide, rounding_barrier, widen
 from jaxq.core.scales import ScaleDtype
+from jaxq.core.ste import with_gradient_where_clipped
 from jaxq.core.two_level import IntegerMultipliers, byte_multipliers
+from jaxq.kernels.platform import in_own_layout
 from jaxq.ops.packing import pack
-from jaxq.ops.quantize import quantize
+from jaxq.ops.quantize import quantize, quantize_in_range
 from jaxq.planning.activation_grids import ActivationGrid
-from jaxq.planning.recipe import Spec
 from jaxq.planning.roles import Weight
+from jaxq.runtime.following import followed_scale, follows, is_following, keeps_gradient, never_clips
 from jaxq.runtime.meshes import in_whole_blocks
 from jaxq.runtime.reproducible_exp import exp
 from jaxq.runtime.weight_maps import ChannelVectors
 
 Entry = dict[str, Any]
+UNFOLDED = "before_folding"
 _PER_TENSOR = Granularity()
 
 
-def _entry(scale: Array, zero_point: Array, spec: Spec, typical: float, affine: bool = False) -> Entry:
+def _entry(
+    scale: Array, zero_point: Array, spec: Spec, typical: float, affine: bool = False, widens: bool = False
+) -> Entry:
     """Makes an entry of `qstate` from a grid.
 
     Where there were only zeros, the scale is set for values of a `typical` size. On the smallest scale, no value could
-    grow in training.
+    grow in training. A range that `widens` with its values starts far below that, since they may stay small.
     """
     blank, top = scale <= MIN_SCALE, 2 ** (spec.dtype.bits - 1) - 1
     top = top if spec.dtype.is_integer else element_of(spec.dtype).largest
-    scale = jnp.where(blank, np.float32(typical / math.sqrt(top)), scale)
+    step = typical / math.sqrt(top)
+    if widens or spec.dtype == binary:  # A binary zero becomes plus the scale, so that has to be small too.
+        step = max(step * 2.0**-10, float(jnp.finfo(jnp.float16).tiny) if spec.scale_dtype == jnp.float16 else 0)
+    scale = jnp.where(blank, np.float32(step), scale)
     entry: Entry = {"log_scale": jnp.log(scale), str(spec.dtype): None}
     if affine or not is_symmetric(spec.dtype, spec.symmetric):
         # A rounded zero point can leave the range's end half a step past the last code. If the rounding of the
@@ -63,7 +74,8 @@ def _entry(scale: Array, zero_point: Array, spec: Spec, typical: float, affine: 
 
 def describe_entry(entry: Entry) -> tuple[str, Shape]:
     """The name of its type, and the shape of its scales."""
-    return "".join(entry.keys() - {"log_scale", "zero_point", "one_sided"}), np.shape(entry["log_scale"])
+    type_name = "".join(entry.keys() - {"log_scale", "zero_point", "one_sided", UNFOLDED})
+    return type_name, np.shape(entry["log_scale"])
 
 
 def is_affine(entry: Entry) -> bool:
@@ -108,7 +120,7 @@ def weight_entry(floats: Array, importance: ChannelVectors | None = None, *, wei
     # Read the raw leaves, in which a scale that `scale_dtype` cannot hold has not been rounded away.
     leaves = (found.scale, found.zero_point) if byte_multipliers(spec.scale_dtype) else found._leaves
     scale, zero_point = (jnp.broadcast_to(leaf, weight.counts) for leaf in leaves)
-    return _entry(scale, zero_point, weight.spec, weight.fan_in**-0.5)
+    return _entry(scale, zero_point, spec, weight.fan_in**-0.5, widens=follows(spec))
 
 
 def observer_for(spec: Spec, granularity: Granularity = _PER_TENSOR, symmetric: bool | None = None) -> Observer:
@@ -141,8 +153,24 @@ def _qparams(
 
 def _leaves(entry: Entry, dtype: QType) -> tuple[Array, Array]:
     scale = exp(jnp.asarray(entry["log_scale"], jnp.float32))
+    if "factor" in entry:
+        # The last term keeps the scale valid where a batch norm's factor is zero.
+        scale = rounding_barrier(rounding_barrier(scale) * entry["factor"]) + np.float32(2 * MIN_SCALE)
     zero_point = entry.get("zero_point", jnp.int32(element_of(dtype).middle))
     return scale, jnp.where(entry["one_sided"] > 0, dtype.qmin, zero_point) if "one_sided" in entry else zero_point
+
+
+@compiled
+def folded_entry(entry: Entry, factors: ChannelVectors, *, shape: Shape, weight: Weight) -> Entry:
+    """Adapts an entry from before folding to the folded weight, so that this gets the same codes up to their sign."""
+    factor, shared = grouped(factors.whole(shape).reshape(weight.shape), *weight.granularity.layout(weight.shape))
+    if weight.spec.dtype == binary:  # There the folded weight alone already gives the factor its whole gradient.
+        factor = lax.stop_gradient(factor)
+    entry = entry | {"factor": abs(factor).max(shared).reshape(weight.counts)}
+    if "zero_point" in entry:
+        mirrored = weight.spec.dtype.qmin + weight.spec.dtype.qmax - entry["zero_point"]
+        entry["zero_point"] = jnp.where(factor.max(shared).reshape(weight.counts) < 0, mirrored, entry["zero_point"])
+    return entry
 
 
 def _two_levels(scale: Array, entry: Entry, weight: Weight) -> Grid:
@@ -155,9 +183,14 @@ def _two_levels(scale: Array, entry: Entry, weight: Weight) -> Grid:
     return Grid(channel, jnp.zeros((1,) * scale.ndim, jnp.int32), weight.spec.dtype, blocks, multiplier, levels.bits)
 
 
-def weight_qparams(entry: Entry, weight: Weight) -> QParams:
-    """The grid as it is stored. Folding may add a `least_scale` to the entry, below which a bias would not fit."""
+def weight_qparams(entry: Entry, weight: Weight, followed: Array | None = None) -> QParams:
+    """The grid as it is stored, after following the weight's values if they are given and it does that.
+
+    Folding may add a `least_scale` to the entry, below which a bias would not fit.
+    """
     scale, zero_point = _leaves(entry, weight.spec.dtype)
+    if followed is not None and is_following(entry, weight.spec):
+        scale = followed_scale(followed, scale, lax.stop_gradient(zero_point), weight)
     # Each block learns its own scale, which is rounded to the nearest that the two levels can hold.
     if weight.channels is not None:
         scale = straight_through(rounding_barrier(_two_levels(scale, entry, weight).step), scale)
@@ -168,10 +201,28 @@ def weight_qparams(entry: Entry, weight: Weight) -> QParams:
 
 @compiled
 def converted_weight(floats: Array, entry: Entry, *, weight: Weight) -> QTensor:
-    q = quantize(as_stored(floats, weight), weight_qparams(entry, weight))
+    values = as_stored(floats, weight)
+    if is_following(entry, weight.spec):
+        qparams = weight_qparams(entry, weight, values)
+        if never_clips(entry, weight.spec):
+            q = quantize_in_range(values, qparams)
+        else:
+            kept = keeps_gradient(values, *_leaves(entry, weight.spec.dtype), weight)
+            q = with_gradient_where_clipped(quantize(values, qparams), widen(values), kept)
+        return pack(assemble(in_own_layout(codes_of(q)), grid_of(q), grad_carrier_of(q)))
+    q = quantize(values, weight_qparams(entry, weight))
     if weight.channels is not None:
         q = assemble(codes_of(q), _two_levels(_leaves(entry, q.dtype)[0], entry, weight), grad_carrier_of(q))
     return pack(q)
+
+
+@compiled
+def has_outgrown(floats: Array, entry: Entry, *, weight: Weight) -> Array:
+    """Whether a weight's range has followed it past the scales of its entry."""
+    if not is_following(entry, weight.spec):
+        return jnp.zeros((), bool)
+    own, followed = (weight_qparams(entry, weight, x)._leaves[0] for x in (None, as_stored(floats, weight)))
+    return (followed > own).any()
 
 
 @compiled

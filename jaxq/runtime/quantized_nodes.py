@@ -11,22 +11,26 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import Mesh, NamedSharding
 
-from jaxq.core.qtensor import QTensor
+from jaxq.core.devices import varying_like
+from jaxq.core.qtensor import QTensor, stored_codes
 from jaxq.core.real import real
 from jaxq.graph.moves import Move
 from jaxq.graph.nodes import Node, Pick, Value
 from jaxq.ops.conv import conv
 from jaxq.ops.epilogue import Epilogue
+from jaxq.ops.expert_axes import ExpertAxes
 from jaxq.ops.matmul import dot_general
-from jaxq.ops.quantize import dequantize, quantize
-from jaxq.ops.ragged import ExpertAxes, expert_product
+from jaxq.ops.quantize import dequantize, quantize, quantize_in_range
+from jaxq.ops.ragged import expert_product
 from jaxq.ops.shape import batched
 from jaxq.ops.sharding import shard
 from jaxq.planning.activation_grids import ActivationGrid
 from jaxq.planning.integer.ops import IntegerOp
 from jaxq.planning.sites import OfSite, Site
 from jaxq.runtime import integer_kernels
+from jaxq.runtime.late_weights import LateWeight, ReadsCodes, as_codes
 from jaxq.runtime.qstate import activation_qparams, of_layer
+from jaxq.runtime.shards import gathered
 from jaxq.runtime.transform_vectors import transformed_input
 
 
@@ -60,17 +64,18 @@ class Quantize(Node):
 
     def compute(self, *inputs: Any) -> list[Any]:
         x, stored = inputs[0], None if self.grid.spec.dynamic else inputs[1]
-        return [quantize(x, activation_qparams(self.grid, x, stored))]
+        follows_x = self.grid.spec.dynamic and self.grid.spec.method == "minmax"
+        return [(quantize_in_range if follows_x else quantize)(x, activation_qparams(self.grid, x, stored))]
 
 
-class Dequantize(Node):
+class Dequantize(ReadsCodes):
     kind_name = "dequantize"
 
     def compute(self, *inputs: Any) -> list[Any]:
         # The node has its reader's context, whose mesh may be the one that the value is about to move to.
         mesh = self.outputs[0].aval.sharding.mesh
         with jax.sharding.use_abstract_mesh(mesh) if mesh.explicit_axes else contextlib.nullcontext():
-            return [self.outputs[0].with_own_type(dequantize(inputs[0]))]
+            return [self.outputs[0].with_own_type(dequantize(as_codes(inputs[0])))]
 
 
 class PickStored(Pick):
@@ -86,22 +91,31 @@ class ReadyToScan(Node):
     kind_name = "batched"
 
     def compute(self, *inputs: Any) -> list[Any]:
-        return [batched(inputs[0])]
+        return [inputs[0] if isinstance(inputs[0], LateWeight) else batched(inputs[0])]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class MoveCodes(Node):
+class MoveCodes(ReadsCodes):
     """A shape op on the codes of a weight."""
 
     moves: list[tuple[Move, ...]]
 
     def compute(self, *inputs: Any) -> list[Any]:
-        q, *starts = inputs
+        q, *starts = map(as_codes, inputs)
         if self.name in ("stop_gradient", "pvary"):
             return [jax.tree.map(lambda leaf: self.bind(leaf)[0], q)]
         if (place := placement_of(self)) is not None:
             q = shard(q, cast(Mesh, place.mesh), place.spec)
         return [functools.reduce(lambda q, move: move.apply(q, starts), moves, q) for moves in self.moves]
+
+
+class GatherCodes(ReadsCodes):
+    """An `all_gather` of a weight, in which codes cross the devices and not floats."""
+
+    def compute(self, *inputs: Any) -> list[Any]:
+        q = as_codes(inputs[0])
+        axis, codes = self.params["all_gather_dimension"], stored_codes(q)
+        return [gathered(q, axis, lambda leaf: self.bind(varying_like(leaf, codes))[0])]
 
 
 class LookupCodes(Node):
@@ -119,7 +133,7 @@ class LookupCodes(Node):
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class QuantizedProduct(Node):
+class QuantizedProduct(ReadsCodes):
     """A product on codes. Its inputs are the two operands, then any group sizes, bias and grid for the result."""
 
     site: Site | None = None  # None for a product of two activations.
@@ -141,14 +155,16 @@ class QuantizedProduct(Node):
         return inputs[-1] if self.op and self.op.grid else None
 
     def compute(self, *inputs: Any) -> list[Any]:
-        (out,), site, params, (a, b) = self.outputs, self.site, self.params, inputs[:2]
+        (out,), site, params, (a, b) = self.outputs, self.site, self.params, map(as_codes, inputs[:2])
         if site is not None and not isinstance(x := (b, a)[site.side], QTensor):
             # The product's result has the activation's type, so that must be no narrower than the type asked for.
             x = jnp.asarray(x)
             a, b = site.operands((a, b)[site.side], x if x.dtype == out.dtype else x.astype(jnp.float32))
+        gradients = site.recipe.gradients if site else self.op.gradients if self.op else None
         if self.experts is not None:
-            return _result(out, expert_product(a, b, inputs[2], self.experts, Epilogue(None, None, None, jnp.float32)))
-        epilogue: dict[str, Any] = {"out_scale": self.result_grid(inputs)}
+            plain = Epilogue(None, None, None, jnp.float32, gradients=gradients)
+            return _result(out, expert_product(a, b, inputs[2], self.experts, plain))
+        epilogue: dict[str, Any] = {"out_scale": self.result_grid(inputs), "gradients": gradients}
         if site is not None and (bias := self.bias(inputs)) is not None:
             epilogue["bias"] = real(bias).reshape([n if i in site.result_axes else 1 for i, n in enumerate(out.shape)])
         if self.op and self.op.clamp:

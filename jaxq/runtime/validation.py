@@ -96,12 +96,22 @@ def check_qstate(model: PreparedModel, qstate: Any) -> None:
     for site in model.inputs.values():
         expected |= {f"{name}/{site.name}": [(*site.layers.stack, site.layout.inputs)] for name in site.transforms}
     found = {key: describe(key.partition("/")[0], entry) for key, entry in entries.items()}
-    _compare("qstate", found, expected, _FIX_QSTATE)
+    _compare("qstate", found, expected, _FIX_QSTATE + _advice_on_batch_norms(model))
     if affine := [key for key, (spec, _) in planned.items() if spec.symmetric and is_affine(entries[key])]:
         raise ValueError(
             f"qstate does not fit this plan: at {affine[0]!r} it has a zero point, "
             f"and the plan has symmetric=True. {_FIX_QSTATE}."
         )
+
+
+def _advice_on_batch_norms(model: PreparedModel) -> str:
+    folded = (op.site for op in model.program.flow.ops if op.site and op.fold and op.fold.layout.scales)
+    if not any(site.stored.spec.granularity == "tensor" for site in folded):
+        return ""
+    return (
+        ". One from a plan that updates batch statistics fits only if the weights have a scale for each channel. With "
+        'granularity="tensor", calibrate the trained parameters with this plan, and train on with it'
+    )
 
 
 def _is_entry(kind: str, entry: Any) -> bool:

@@ -73,7 +73,7 @@ def test_ops_read_nothing_from_the_device(q, call, monkeypatch):
 
 
 VALUE_ERRORS = [
-    (lambda q: jaxq.QType(1), "bits=1 .* Use 2 to 16"),
+    (lambda q: jaxq.QType(0), "bits=0 .* Use 1 to 16"),
     (lambda q: jaxq.QType(24), "bits=24"),
     (lambda q: jaxq.QType(32, signed=False), "signed=False"),
     (lambda q: jaxq.QParams([1.0, 0.0, 1.0], axis=0), "scale .* got 0"),

@@ -61,7 +61,8 @@ class Program(NamedTuple):
         ruled = choice(None, jaxq.Recipe(*specs(choice("static", "dynamic", "weight_only"))))
         rules = choice([], [(choice(*weights), ruled)])
         options = {"full_integer": self.style == "full_integer", "smooth": self.style == "smoothed"}
-        return jaxq.Recipe(*specs(self.style), rules, **options)
+        forward, gradients = specs(self.style), choice(None, jaxq.Spec(jaxq.qint16 if wide else jaxq.qint8))
+        return jaxq.Recipe(*forward, rules, gradients=gradients, **options)
 
     def simpler(self):
         """Each program that has one thing less."""

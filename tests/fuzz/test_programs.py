@@ -23,6 +23,13 @@ def test_apply_ends_on_the_same_bits_as_infer(wrapper):
 
 
 @pytest.mark.slow
+def test_a_norm_sums_in_the_same_order_in_apply_and_infer():
+    """The order changes if the ops that compute a weight's scale join the norm's loop."""
+    steps = Step("gated", 318129), Step("activation", 53974), Step("norm", 578018), Step("norm", 569257)
+    check(Program(steps, "float32", "full_integer", 913057))
+
+
+@pytest.mark.slow
 def test_the_checks_find_a_layer_that_loses_its_own_derivative(monkeypatch):
     program = Program((Step("dense", 0), Step("own_derivative", 5)))
     check(program)

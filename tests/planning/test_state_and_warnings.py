@@ -15,7 +15,6 @@ from tests.helpers import INT4, calibrated, minmax, normal, shipped
 
 W, KEYS, X = normal(0, 8, 8), normal(1, 16, 8), normal(2, 3, 8)
 WEIGHT_ONLY = jaxq.Recipe(INT4, None)
-MESH = jax.make_mesh((2,), ("d",), axis_types=(jax.sharding.AxisType.Auto,))
 
 
 @pytest.fixture
@@ -174,8 +173,10 @@ def test_a_quantized_cache_is_updated_with_tree_map():
     np.testing.assert_allclose(found[0], minmax(W, 0, 7).sum(1), atol=1e-5)
 
 
-def in_shard_map(w, x):
-    return jax.shard_map(jnp.matmul, mesh=MESH, in_specs=jax.P(), out_specs=jax.P())(x, w)
+def in_custom_rule(w, x):
+    product = jax.custom_jvp(lambda x, w: x @ w)
+    product.defjvp(lambda primals, tangents: jax.jvp(jnp.matmul, primals, tangents))
+    return product(x, w)
 
 
 def in_pallas(w, x):
@@ -188,12 +189,12 @@ def in_pallas(w, x):
 @pytest.mark.parametrize(
     "layer, reason",
     [
-        (in_shard_map, "inside shard_map"),
+        (in_custom_rule, "inside custom_jvp"),
         (in_pallas, "inside pallas_call"),
         (lambda w, x: x @ jnp.tanh(w), "computed, by tanh"),
         (lambda w, x: w[x.argmax(1)], "looked up"),
     ],
-    ids=["shard_map", "pallas", "computed", "table"],
+    ids=["custom rule", "pallas", "computed", "table"],
 )
 def test_a_model_that_stays_mostly_in_float_gets_a_warning_whose_advice_works(layer, reason):
     def fn(p, x):

@@ -102,6 +102,7 @@ def test_grouped_strided_convolution_with_channels_first():
 def test_gradients_are_straight_through_with_learned_step_sizes():
     plan, qstate = calibrated(dense, W, X, recipe=Recipe(INT4, INT4))
     qstate = jax.tree.map(lambda leaf: leaf - 0.5, qstate)  # so that some values clip
+    qstate["weights"]["params"][str(INT4.dtype)] = None  # and go on clipping, as a range that does not follow
     cotangent = normal(4, 5, 6)
     found = jax.grad(lambda *given: (plan.apply(*given) * cotangent).sum(), (0, 1, 2))(W, qstate, X)
     w_scale, x_scale = (np.exp(qstate[kind]["params"]["log_scale"]) for kind in ("weights", "activations"))

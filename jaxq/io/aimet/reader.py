@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxq.core import checks
-from jaxq.core.qtype import QType
+from jaxq.core.qtype import QType, integer_type
 from jaxq.core.warn import warn
 from jaxq.io import layouts
 from jaxq.io.aimet.encoding import Encoding
@@ -167,7 +167,7 @@ def _version_1(entry: dict[str, Any]) -> dict[str, Any]:
     multiplier = as_integers(present(entry, "per_block_int_scale"), "per_block_int_scale")
     if multiplier.ndim != 1 or not 0 < channels <= multiplier.size or multiplier.size % channels:
         raise ValueError(f"per_block_int_scale of shape {multiplier.shape} is no flat list for {channels} channels.")
-    codes = QType(field(entry, "compressed_bw", int), dtype.signed)
+    codes = integer_type(field(entry, "compressed_bw", int), dtype.signed)
     return fields | {"dtype": codes, "_multiplier": multiplier, "_multiplier_bits": dtype.bits - codes.bits}
 
 
@@ -178,7 +178,7 @@ def _type(entry: Any, width_key: str, symmetry_key: str) -> QType | np.dtype:
         return np.dtype(f"float{bits}")
     if kind != "int":
         raise ValueError(f"jaxq has no type for dtype {brief.repr(kind)} with {bits} bits. Use int, or float16.")
-    return QType(bits, signed=_is_true(entry, symmetry_key) or bits == 32)
+    return integer_type(bits, signed=_is_true(entry, symmetry_key) or bits == 32)
 
 
 def _is_true(entry: Any, key: str) -> bool:
@@ -228,7 +228,7 @@ def _version_2(entry: dict[str, Any]) -> dict[str, Any]:
     if not (match := _INTEGER_TYPE.fullmatch(name)):
         raise ValueError(f"jaxq has no type for {brief.repr(name)}. Use an integer type, such as int8 or uint4.")
     bits, signed = int(match[2]), not match[1]
-    dtype = QType(bits, signed or bits == 32)
+    dtype = integer_type(bits, signed or bits == 32)
     shift = 0 if signed else -dtype.qmin  # uint32 becomes int32 with the same real values.
     scale, multiplier = _scales(entry)
     per_block = scale if multiplier is None else multiplier

@@ -6,13 +6,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxq.calibrate.ranges import is_symmetric
+from jaxq.calibrate.spec import Spec
 from jaxq.core.granularity import block_count, block_sizes
 from jaxq.core.grid import Grid
 from jaxq.core.qtensor import QTensor, codes_of, grid_of, order_of
 from jaxq.core.qtype import QType, float4_e2m1fn, float8_e4m3fn
 from jaxq.io.bitstream import to_stream
 from jaxq.io.layouts import on_host
-from jaxq.planning.recipe import Spec
 
 PACKED, BYTES, FP8 = "pack-quantized", "int-quantized", "float-quantized"
 MXFP4, MXFP8, NVFP4 = "mxfp4-pack-quantized", "mxfp8-quantized", "nvfp4-pack-quantized"

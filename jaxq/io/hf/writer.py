@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxq.calibrate.spec import Spec
 from jaxq.core.progress import progress
 from jaxq.core.qtensor import QTensor, refuse_transforms
 from jaxq.core.transforms import TRANSFORMS
@@ -22,7 +23,6 @@ from jaxq.io.hf.plain_tensors import code_tensors, named_as_part
 from jaxq.io.hf.saved_config import saved_config, split_config
 from jaxq.io.hf.schemes import Scheme, activation_scheme, compress
 from jaxq.io.layouts import on_host
-from jaxq.planning.recipe import Spec
 
 
 def write_checkpoint(

@@ -12,7 +12,7 @@ from jax.extend import source_info_util
 from jaxq.graph import control_flow
 from jaxq.graph.dependence import live_nodes, reads_reference
 from jaxq.graph.import_jaxpr import import_jaxpr
-from jaxq.graph.nodes import Alias, Binding, ControlFlow, Graph, Layer, Node, Pick, Value
+from jaxq.graph.nodes import Alias, Binding, ControlFlow, Graph, Layer, Node, Pick, ShardMap, Value
 from jaxq.io.lowering.back_end import BackEnd, Unsupported
 from jaxq.io.lowering.constant_folding import CALLS, folded
 from jaxq.io.lowering.tensor import Tensor, computed_as, constant, is_plain_type
@@ -68,6 +68,8 @@ class Translator(BackEnd):
         if owner := _site_of(node) or _named_op_of(node):
             self.scope = owner.name + self.layer(owner.layers.counters)
         results: Any
+        if isinstance(node, ShardMap):
+            raise Unsupported("the file is for one device. Prepare a plan for the model without its shard_map.")
         if isinstance(node, ControlFlow):
             results = unrolled(self, node, inputs, wanted)
             return self.write_control_flow(node, inputs, wanted) if results is None else results

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxq.core.granularity import Shape, block_count
 from jaxq.core.qparams import QParams
-from jaxq.core.qtype import QType, QTypeLike, as_integer_type
+from jaxq.core.qtype import QType, QTypeLike, as_integer_type, integer_type
 from jaxq.core.warn import warn
 from jaxq.io import layouts
 from jaxq.io.fields import as_integers, as_scales, brief, naming
@@ -161,7 +161,7 @@ class _BitWidth(Encoding):
     def _code_type(self, container: QType) -> QType:
         if self.bitwidth > container.bits:
             raise ValueError(f"bitwidth {self.bitwidth} does not fit a tensor of {container}. Use a wider type.")
-        return container if self.bitwidth == container.bits else QType(self.bitwidth, container.signed)
+        return container if self.bitwidth == container.bits else integer_type(self.bitwidth, container.signed)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -306,7 +306,7 @@ class BlockwiseExpansion(Encoding):
                 f"block_scale_bitwidth {self.block_scale_bitwidth} needs signed codes of {bits} bits, which a "
                 f"tensor of {container} does not hold. 4-bit weights are int8, with a bit width of 4 or 12."
             )
-        return container if bits == container.bits else QType(bits)
+        return container if bits == container.bits else integer_type(bits)
 
     def _expansion(self, shape: Shape, dtype: QType, per_tap: bool | None) -> QParams:
         scale, zero_point = _channels(self.axis, self.scale_offsets, shape, dtype)

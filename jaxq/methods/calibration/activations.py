@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxq.calibrate.observers import ObserverState
+from jaxq.calibrate.spec import Spec
 from jaxq.collect.statistic import Statistic
 from jaxq.core import checks
 from jaxq.core.warn import listed, warn
@@ -19,7 +20,6 @@ from jaxq.methods.calibration.outliers import Bulk, add_to_bulk, find_outliers
 from jaxq.planning.activation_grids import ActivationGrid, row_name
 from jaxq.planning.integer.ops import widest
 from jaxq.planning.program import Program
-from jaxq.planning.recipe import Spec
 from jaxq.runtime.meshes import in_whole_blocks
 from jaxq.runtime.qstate import Entry, activation_entry, observer_for
 from jaxq.runtime.transform_vectors import SiteVectors, after_transforms

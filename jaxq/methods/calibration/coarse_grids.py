@@ -18,18 +18,18 @@ import numpy as np
 from jax import Array, lax
 
 from jaxq.calibrate import ranges
+from jaxq.calibrate.spec import Spec
 from jaxq.collect.statistic import Statistic
 from jaxq.core import checks
+from jaxq.core.devices import replicated
 from jaxq.core.warn import listed, warn
 from jaxq.graph.evaluate import Scope, States
 from jaxq.graph.nodes import ControlFlow, Graph, Node, Value
 from jaxq.graph.uses import rearranges, region_edges
-from jaxq.kernels.devices import replicated
 from jaxq.planning.activation_grids import Layers
 from jaxq.planning.integer.ops import IntegerGroup, widest
 from jaxq.planning.integer.rounded_readers import CURVES, PLACES_VALUES, SUMS
 from jaxq.planning.program import Program
-from jaxq.planning.recipe import Spec
 
 # This limits the ratio of a grid's width to its detail. At 8 bits, it leaves 4 bits for the detail.
 _LARGEST_RATIO = 16

@@ -22,8 +22,9 @@ from jaxq.methods.transform_method import Calibration, fit_transforms
 from jaxq.planning.prepared import PreparedModel
 from jaxq.planning.sites import Site
 from jaxq.runtime.folding import Folding
+from jaxq.runtime.following import marked
 from jaxq.runtime.parallel_compile import compiling
-from jaxq.runtime.qstate import Entry, weight_entry
+from jaxq.runtime.qstate import UNFOLDED, Entry, weight_entry
 from jaxq.runtime.weight_maps import ChannelVectors
 
 
@@ -65,12 +66,14 @@ def calibrate(
         observed, moments, extremes = driver.collect("Calibrating", *requests)
     check_observed(model.grids, observed)
     _check_tied(model, weights)
+    unfolded = model.program.flow.normalized_weights()
 
     def entry(path: str) -> Entry:
         energies = [(site.layout, moments[site.name].energy) for site in weighted.get(path, ())]
         importance = [ChannelVectors.of(energies)] if energies else []
-        floats = folding.weight_map(path).apply(weights.read(path))
-        return jax.block_until_ready(weight_entry(floats, *importance, weight=model.weights[path]))
+        floats = weights.read(path) if path in unfolded else folding.weight_map(path).apply(weights.read(path))
+        found = jax.block_until_ready(weight_entry(floats, *importance, weight=model.weights[path]))
+        return marked(found, model.weights[path].spec) | ({UNFOLDED: None} if path in unfolded else {})
 
     entries = {path: entry(path) for path in progress(model.weights, "Choosing the weights' ranges")}
     activations, outliers = activation_entries(model.grids, observed, extremes.get(BATCHES, []))

@@ -11,10 +11,10 @@ from jax import Array
 
 from jaxq.collect.statistic import Statistic
 from jaxq.core import checks
+from jaxq.core.devices import replicated
 from jaxq.core.rounding import widen
 from jaxq.core.warn import listed, warn
 from jaxq.graph.evaluate import Scope
-from jaxq.kernels.devices import replicated
 from jaxq.kernels.tiles import over_tiles
 from jaxq.methods.gptq.matrices import input_matrices, matrix_view
 from jaxq.methods.gptq.solver import finite

@@ -13,6 +13,7 @@ from jax import Array
 from jaxq.collect.driver import Driver, Stop, Version
 from jaxq.collect.statistic import Request
 from jaxq.collect.weight_sources import InMemory
+from jaxq.core import checks
 from jaxq.core.granularity import Shape
 from jaxq.core.progress import progress
 from jaxq.core.warn import warn
@@ -26,9 +27,11 @@ from jaxq.methods.gptq.sequential import HessianAndDrift, Rounding, fake_quantiz
 from jaxq.planning.activation_grids import row_name
 from jaxq.planning.prepared import PreparedModel
 from jaxq.planning.program import Program
+from jaxq.planning.roles import Weight
 from jaxq.planning.sites import Site
 from jaxq.runtime.conversion import converted_activations
 from jaxq.runtime.folding import Folding
+from jaxq.runtime.qstate import has_outgrown
 
 _HESSIAN_BYTES_AT_ONCE = 2**26  # Up to this size the model is compiled whole, which is quicker than stage by stage.
 
@@ -52,6 +55,8 @@ def round_weights(
     def grid(path: str) -> WeightGrid:
         return WeightGrid(folding.entry(path, qstate["weights"][path], grids), folding.weight_map(path))
 
+    for path, weight in model.weights.items():
+        _check_range(path, floats[path], grid(path), weight)
     rounded = floats | {
         path: nearest(floats[path], grid(path), weight=weight) for path, weight in model.weights.items()
     }
@@ -86,6 +91,15 @@ def round_weights(
     return Partitioned(list(rounded.values()), params.structure)
 
 
+def _check_range(path: str, floats: Array, grid: WeightGrid, weight: Weight) -> None:
+    """A range that follows its weight would move again with GPTQ's result, which `convert` would then round anew."""
+    if checks.readable(has_outgrown(grid.weight_map.apply(floats), grid.entry, weight=weight), wait=True):
+        raise ValueError(
+            f"{path!r} has grown past its range in qstate, so GPTQ has no fixed grid to round it onto. "
+            "Calibrate these params first."
+        )
+
+
 class _SiteSelector:
     """Which sites are solved for, and which of those also make up for the errors of earlier layers."""
 
@@ -94,7 +108,10 @@ class _SiteSelector:
         self._correctable = set.intersection(*(each.only_multiplied for each in programs)) - set(model.tied.values())
         self._first_readers: dict[str, list[View]] = collections.defaultdict(list)
         for name in dict.fromkeys(site.name for each in programs for site in each.sites if site.view.has_traced_index):
-            warn(f"{name} is picked with a traced index, so GPTQ rounds it to nearest. Scan over the stack.")
+            warn(
+                f"{name} is picked with a traced index or split by shard_map, so GPTQ rounds it to nearest. "
+                "Scan over the stack, or run GPTQ on the model without its shard_map."
+            )
 
     def is_solved(self, site: Site) -> bool:
         """Whether GPTQ rounds the weight for this site. Values that are read in two ways are rounded for the first."""

@@ -55,7 +55,8 @@ class _Problem(NamedTuple):
 @compiled
 def nearest(floats: Array, grid: WeightGrid, *, weight: Weight) -> Array:
     mapped, weight_map = grid.weight_map.apply(floats), grid.weight_map
-    values = fake_quantize(as_stored(mapped, weight), weight_qparams(grid.entry, weight)).reshape(floats.shape)
+    stored = as_stored(mapped, weight)
+    values = fake_quantize(stored, weight_qparams(grid.entry, weight, stored)).reshape(floats.shape)
     if (sharding := jax.typeof(floats).sharding).mesh.explicit_axes:
         values = reshard(values, sharding)
     for transform in reversed(weight_map.mixing):

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxq.collect.statistic import Run
+from jaxq.core.devices import replicated
 from jaxq.core.qparams import QParams
 from jaxq.core.rounding import widen
 from jaxq.graph.evaluate import Replace, Scope, States, Tap
 from jaxq.graph.nodes import Alias, CondOnCounters, Node, Value
 from jaxq.graph.uses import Uses, rearranges
-from jaxq.kernels.devices import replicated
 from jaxq.methods.gptq.hessians import Hessians
 from jaxq.methods.gptq.matrices import matrix_view, weight_matrices
 from jaxq.methods.gptq.solver import finite

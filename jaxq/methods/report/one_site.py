@@ -89,19 +89,20 @@ def run_with_one_site(
     both = insert_conversions(program, parts.params, beside_float=True)
     nodes: dict[str, Node] = {node.op.name: node for node in both.graph.find(IntegerGroup)}
     nodes = nodes or {node.site.name: node for node in both.graph.find(SiteProduct)}
-    taps, sums = {}, {}
+    taps, sums, given = {}, {}, Value(None)
     for number, each in enumerate(measured(program, model.tables)):
         if each.name in model.tables:
             value = program.parameters[each.name]
             swap = functools.partial(_swap_table, parts.params[each.name], chosen.number == number)
         else:
             value = nodes[each.name].outputs[0]
-            swap = functools.partial(_Swap(program.padding, nodes[each.name], each, vectors), number, chosen)
+            swap = functools.partial(_Swap(program.padding, nodes[each.name], each, given), number)
         taps[value] = Tap(each.name, each.layers.counters, swap)
         sums[each.name] = jnp.zeros((*each.layers.stack, len(Errors._fields)), jnp.float32)
     copies = [program.without_padding(value) for value in program.graph.outputs if call.structure.padding]
     graph = dataclasses.replace(both.graph, outputs=both.graph.outputs + copies)
-    return evaluate(graph, both.inputs(parts) | program.float_inputs(params.arrays, call), taps, sums)
+    inputs = both.inputs(parts) | program.float_inputs(params.arrays, call) | {given: (chosen, vectors)}
+    return evaluate(graph, inputs, taps, sums)
 
 
 @dataclasses.dataclass
@@ -111,10 +112,10 @@ class _Swap:
     padding: Padding
     node: Node  # Its last region is its quantized form.
     measured: Measured
-    vectors: Mapping[str, SiteVectors]
+    given: Value  # This holds the `Choice`, and the vectors of the transforms.
 
-    def __call__(self, number: int, chosen: Choice, exact: Array, sums: Array, scope: Scope) -> tuple[Array, Array]:
-        layers = self.measured.layers
+    def __call__(self, number: int, exact: Array, sums: Array, scope: Scope) -> tuple[Array, Array]:
+        layers, (chosen, _) = self.measured.layers, scope[self.given]
         index = jnp.ravel_multi_index(scope.layer(layers.counters), layers.stack, mode="clip") if layers.stack else 0
         is_chosen = (chosen.number == number) & (chosen.layer == index)
         return lax.cond(is_chosen, lambda: self._quantized(exact, sums, scope), lambda: (exact, sums))
@@ -143,12 +144,12 @@ class _Swap:
         )
 
     def _unrounded_weight(self, site: Site, scope: Scope) -> Array:
-        weight = scope[site.product.inputs[site.side]]
+        weight, (_, vectors) = scope[site.product.inputs[site.side]], scope[self.given]
         if isinstance(self.node, IntegerGroup) and (fold := self.node.op.fold):
             factor, _ = factor_and_bias(fold, [scope[step.operand] for step in fold.steps])
             weight = widen(weight) * fold.layout.spread(factor)
         for name in site.transforms:
-            vector = of_layer(self.vectors[str(site.input_name)][name].for_weight, scope.layer(site.layers.counters))
+            vector = of_layer(vectors[str(site.input_name)][name].for_weight, scope.layer(site.layers.counters))
             weight = TRANSFORMS[name].on_weight(
                 widen(weight), site.layout.spread(vector), mixed_axis(name, site.weight)
             )

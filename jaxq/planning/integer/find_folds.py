@@ -67,17 +67,17 @@ def _product(
 ) -> IntegerOp:
     site_input, product, places = uses.makers[site.input], uses.makers[site.product.outputs[0]], site.result_axes
     may_scale = may_scale and not site.view.has_traced_index
-    channels: Shape | None = tuple(axis for axis in sorted(places) if site.product.outputs[0].shape[axis] != 1)
+    channels: Shape | None = channels_of(site)
     nodes, steps, graphs, length = list[Node](), list[Step](), list[Graph](), 0
     for x, node in uses.following(product):
         assert channels is not None
         nodes.append(node)
         if rearranges(node):
-            if (channels := _channels_after(channels, node)) is None:
+            if (channels := channels_after(channels, node)) is None:
                 break
             continue
         is_guard = node.outputs and node.outputs[0] in guards and any(map(uses.number, node.inputs))
-        step = None if is_guard else _step(node, x, channels, uses)
+        step = None if is_guard else step_of(node, x, channels, uses)
         if (
             not step
             or (step.scales and not may_scale)
@@ -103,7 +103,12 @@ def _product(
     return op
 
 
-def _channels_after(channels: Shape, node: Node) -> Shape | None:
+def channels_of(site: Site) -> Shape:
+    """The axes of a site's result along which its weight varies."""
+    return tuple(axis for axis in sorted(site.result_axes) if site.product.outputs[0].shape[axis] != 1)
+
+
+def channels_after(channels: Shape, node: Node) -> Shape | None:
     """The axes that hold the channels after a shape op, or None if it mixes them with others."""
     if node.name == "transpose":
         return tuple(map(list(node.params["permutation"]).index, channels))
@@ -118,7 +123,8 @@ def _channels_after(channels: Shape, node: Node) -> Shape | None:
     return tuple(new for old in channels for new in found.get(old, ()))
 
 
-def _step(node: Node, x: Value, channels: Shape, uses: Uses) -> Step | None:
+def step_of(node: Node, x: Value, channels: Shape, uses: Uses) -> Step | None:
+    """Reads `node` as an op between `x` and one value per channel, if it is one."""
     if node.name not in ("add", "sub", "mul", "div") or node.outputs[0].shape != x.shape or dropout(node, uses):
         return None
     is_first = node.inputs[0] is x

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from jaxq.calibrate.spec import Spec
 from jaxq.core.granularity import Shape
 from jaxq.core.qtype import QType
 from jaxq.graph.moves import View
 from jaxq.graph.nodes import Graph, Group, Node, Value
 from jaxq.planning.activation_grids import ActivationGrid, Layers
 from jaxq.planning.reasons import InFloat, Reason
-from jaxq.planning.recipe import Spec
 from jaxq.planning.sites import Site
 
 
@@ -63,6 +63,13 @@ class Fold(NamedTuple):
     layout: FoldLayout
 
 
+class UpdatingNorm(NamedTuple):
+    """A batch norm in training, after a product. It runs in float, with any clamp that follows it."""
+
+    nodes: frozenset[Node]
+    result: Value
+
+
 @dataclasses.dataclass(eq=False)
 class IntegerOp:
     """Some float nodes as one op on codes: `clamp(kind(operands, others))`, and then `moves`."""
@@ -81,10 +88,17 @@ class IntegerOp:
     layers: Layers = dataclasses.field(default_factory=Layers)
     grid: ActivationGrid | None = None  # This is None if the result keeps its operand's grid, or is float.
     stays_float: Reason | None = None  # This is set if codes would change the op's values or its gradient.
+    gradients: Spec | None = None  # This is the type of the backward pass of a product that has no site.
+    norm: UpdatingNorm | None = None  # If this is set, the op gives floats, and the norm's result is rounded.
 
     @property
     def outputs(self) -> list[Value]:
         return self.nodes[-1].outputs
+
+    @property
+    def rounded(self) -> list[Value]:
+        """The values that later ops get from it."""
+        return [self.norm.result] if self.norm else self.outputs
 
     @property
     def keeps_grid(self) -> bool:
@@ -124,6 +138,10 @@ class Dataflow:
     def folds(self) -> dict[str, FoldLayout]:
         return {op.name: op.fold.layout for op in self.ops if op.fold}
 
+    def normalized_weights(self) -> set[str]:
+        """The paths of the weights that are followed by a batch norm in training."""
+        return {op.site.view.path for op in self.ops if op.site and op.norm}
+
     def wiring(self) -> dict[str, Any]:
         """What a `qstate` and a `qmodel` rely on: the grids that each op rounds between, and what is folded into it."""
         return {
@@ -145,6 +163,11 @@ def input_key(op: str, operand: int) -> str:
 
 def output_key(op: str) -> str:
     return f"{op}/output"
+
+
+def normalized_key(site: str) -> str:
+    """Names the grid after a batch norm that was calibrated in training. It keeps this name once the norm is folded."""
+    return f"{site}/normalized"
 
 
 def bias_key(site: str) -> str:

@@ -17,11 +17,12 @@ from jaxq.graph.uses import Uses, rearranges
 from jaxq.planning.activation_grids import Layers
 from jaxq.planning.context import Context
 from jaxq.planning.integer import file_layout
+from jaxq.planning.integer.batch_statistics import updating_norm
 from jaxq.planning.integer.find_folds import fold_products, stops_before_folding
 from jaxq.planning.integer.forms import form_of, take_in_clamps
 from jaxq.planning.integer.held_grids import keep_held_grids
 from jaxq.planning.integer.masks import is_skip_connection, is_switched, mixed_into
-from jaxq.planning.integer.ops import Dataflow, IntegerGroup, IntegerOp, output_key
+from jaxq.planning.integer.ops import Dataflow, IntegerGroup, IntegerOp, normalized_key, output_key
 from jaxq.planning.integer.rounded_readers import name_of_weighted, unrounded_values
 from jaxq.planning.integer.share_grids import share_grids
 from jaxq.planning.integer.stay_float import float_runs, normalizations
@@ -47,9 +48,14 @@ def pass_codes(
     flow, products = planner.flow, fold_products(sites, uses, origins, planner.guards)
     stops = stops_before_folding(products.values(), uses)
     flow.frozen = set(stops.values())
+    for op in products.values():
+        # A stored model that has a grid ahead of a batch norm goes on rounding there.
+        if output_key(op.name) not in (held or {}) and (norm := updating_norm(op, uses, planner.guards)):
+            op.norm, planner.normalizing = norm, planner.normalizing | norm.nodes
     planner.find_ops(graph, Layers(), products)
     planner.spread_codes(held or {})
-    share_grids(flow, uses, context.recipe, planner.layers, set(filter(planner.gives_codes, flow.ops)))
+    result_keys = {op: _result_key(op, held or {}) for op in flow.ops if planner.gives_codes(op)}
+    share_grids(flow, uses, context.recipe, planner.layers, result_keys)
     for op in () if held is None else keep_held_grids(flow, held):
         op.stays_float = Reason.NO_GRID
     stored = {site.view.path: site.stored for site in reversed(sites)}
@@ -70,6 +76,11 @@ def pass_codes(
         return [node]
 
     return graph.rewritten(replaced), flow
+
+
+def _result_key(op: IntegerOp, held: Collection[str]) -> str:
+    folds_the_norm = op.fold is not None and op.fold.layout.scales and normalized_key(op.name) in held
+    return normalized_key(op.name) if op.norm or folds_the_norm else output_key(op.name)
 
 
 def _group(op: IntegerOp) -> IntegerGroup:
@@ -135,6 +146,7 @@ class _Planner:
                 op.operands = []  # It treats its activation as it would in any recipe, and gives floats.
             elif op.site is None and op.kind not in ("move", "dropout"):
                 op.name = self.named(op.operands, op.kind if op.kind in _MADE_OF_SEVERAL else node.name)
+                op.gradients = recipe.gradients if (recipe := self.rule(op)[1]) else None
             op.layers = layers
             self.found |= dict.fromkeys(op.nodes, op)
 
@@ -168,8 +180,8 @@ class _Planner:
         An op whose grid is `held` by a stored model runs on codes, as it did when that was calibrated.
         """
         ops = list(dict.fromkeys(self.found.values()))
-        stored = {op for op in ops if output_key(op.name) in held}
-        rounded = {value for op in stored for value in op.outputs}
+        stored = {op for op in ops if _result_key(op, held) in held}
+        rounded = {value for op in stored for value in op.rounded}
         self.flow.unrounded = unrounded_values(self.uses, rounded)
         waiting, size = list(filter(self.may_run, ops)), -1
         while size != len(self.coded):
@@ -179,7 +191,7 @@ class _Planner:
                 follows_codes = len(floats) < len(op.operands) and all(self.is_layers_result(x, op) for x in floats)
                 if op.kind == "product" or op in stored or follows_codes:
                     self.running.add(op)
-                    self.coded.update(floats, map(self.source, floats), op.outputs if self.gives_codes(op) else ())
+                    self.coded.update(floats, map(self.source, floats), op.rounded if self.gives_codes(op) else ())
         self.flow.ops = [op for op in waiting if op in self.running]
 
     def source(self, value: Value) -> Value:
@@ -213,9 +225,9 @@ class _Planner:
         """
         if not op.operands:
             return False
-        readers = self.uses.readers[op.outputs[0]]
+        readers = self.uses.readers[op.rounded[0]]
         only_crosses = all(isinstance(reader, ControlFlow) for reader in readers)
-        return not ((only_crosses or op.outputs[0] in self.flow.unrounded) and op.can_give_floats)
+        return not ((only_crosses or op.rounded[0] in self.flow.unrounded) and op.can_give_floats)
 
     def in_float(self, taken: Mapping[Node, IntegerOp]) -> list[InFloat]:
         ruled = [op for op in dict.fromkeys(self.found.values()) if not self.is_allowed(op)]

@@ -1,18 +1,20 @@
 """Give each value that is held as codes its one grid, with a name and a type."""
 
 import collections
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
+from jaxq.calibrate.spec import Spec
 from jaxq.graph.nodes import Value
 from jaxq.graph.uses import Uses
 from jaxq.planning.activation_grids import ActivationGrid, Layers
-from jaxq.planning.integer.ops import Dataflow, IntegerOp, input_key, output_key
-from jaxq.planning.recipe import Recipe, Spec, rule_for
+from jaxq.planning.integer.ops import Dataflow, IntegerOp, input_key
+from jaxq.planning.recipe import Recipe, rule_for
 
 
 def share_grids(
-    flow: Dataflow, uses: Uses, recipe: Recipe, layers: Mapping[Value, Layers], give_codes: Collection[IntegerOp]
+    flow: Dataflow, uses: Uses, recipe: Recipe, layers: Mapping[Value, Layers], result_keys: Mapping[IntegerOp, str]
 ) -> None:
+    """`result_keys` has the ops that round their result, each with the name of its grid."""
     assert recipe.activations is not None
     for op in flow.ops:
         for i, value in enumerate(op.operands):
@@ -23,11 +25,14 @@ def share_grids(
                 flow.grids[value].name = input_key(op.name, i)
         if op.keeps_grid:
             flow.grids |= dict.fromkeys(op.outputs, flow.grids[op.operands[0]])
-        elif op in give_codes:
-            op.grid = ActivationGrid(
-                output_key(op.name), recipe.activations, list(op.outputs), op.layers, of_softmax=op.kind == "softmax"
+        elif op in result_keys:
+            flow.grids[op.rounded[0]] = ActivationGrid(
+                result_keys[op], recipe.activations, list(op.rounded), op.layers, of_softmax=op.kind == "softmax"
             )
-            flow.grids[op.outputs[0]] = op.grid
+            if op.norm:
+                flow.entries.add(op.norm.result)
+            else:
+                op.grid = flow.grids[op.outputs[0]]
         if op.kind == "concatenate":
             _join(op, flow, uses)
 
@@ -35,9 +40,8 @@ def share_grids(
     for op in (op for op in flow.ops if op.name):
         ruled = rule_for(recipe, op.name, op.site.view.path if op.site else op.name)[1]
         if ruled is not recipe and ruled is not None and ruled.activations is not None:
-            for grid in [flow.grids[value] for value in op.operands] + [op.grid] * bool(op.grid):
-                assert grid is not None
-                asked[grid].append(ruled.activations)
+            for value in op.operands + (op.rounded if op in result_keys and not op.keeps_grid else []):
+                asked[flow.grids[value]].append(ruled.activations)
     for grid, specs in asked.items():
         grid.spec = max(specs, key=lambda spec: spec.dtype.bits)
 

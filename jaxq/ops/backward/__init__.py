@@ -1,0 +1,1 @@
+"""The quantized backward pass of dots, convolutions and experts."""
