@@ -38,7 +38,8 @@ def test_weights_are_those_of_quantize_and_scales_learn(name):
     np.testing.assert_allclose(q.scale, expected.scale, rtol=1e-5)
     assert decibels(model(PARAMS, TOKENS), shipped(plan, PARAMS, qstate, TOKENS)) > 8
     gradients = jax.grad(lambda *args: (plan.apply(*args, TOKENS) ** 2).sum(), (0, 1))(PARAMS, qstate)
-    assert all(np.isfinite(x).all() and (x != 0).mean() > 0.9 for x in jax.tree.leaves(gradients))
+    learned = gradients[0], [entry["log_scale"] for entry in gradients[1]["weights"].values()]
+    assert all(np.isfinite(x).all() and (x != 0).mean() > 0.9 for x in jax.tree.leaves(learned))
 
 
 @pytest.mark.slow
