@@ -1,7 +1,6 @@
 """Accuracy and speed of the two example models: python -m benchmarks.models [--timing] [fashion_mnist] [distilgpt2]"""
 
 import argparse
-import platform
 import tempfile
 import time
 from functools import partial
@@ -11,7 +10,7 @@ import jax
 import optax
 
 import jaxq
-from benchmarks.timing import jitted, print_header, print_row, race
+from benchmarks.timing import jitted, print_header, print_row, race, sections
 from examples import fashion_mnist
 
 
@@ -84,11 +83,7 @@ def main() -> None:
     parser.add_argument("--bits", type=int, nargs="+", default=[8, 4, 2], help="of Fashion-MNIST's weights")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    if unknown := set(options.models) - set(tables):
-        parser.error(f"no model {', '.join(unknown)}; choose from {', '.join(tables)}")
-    print(f"{jax.devices()[0].device_kind} ({platform.machine()}), JAX {jax.__version__}")
-    for name in options.models or tables:
-        print(f"\n## {name}\n")
+    for name in sections(parser, options.models, tables, "model"):
         print_header("", "jaxq")
         tables[name](options)
 

@@ -1,9 +1,11 @@
 """Timing in turns, and tables."""
 
+import argparse
+import platform
 import re
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -58,6 +60,16 @@ def ratios(times: Mapping[str, float], names: Sequence[str]) -> list[str]:
 def kernel_in(program: str) -> str:
     """What a lowered program runs. `use_pallas` leaves to XLA whatever the device's kernel does not take."""
     return "Pallas" if re.search(r"custom_call @(mosaic_gpu|tpu_custom_call)", program) else "XLA"
+
+
+def sections(parser: argparse.ArgumentParser, asked: Sequence[str], known: Collection[str], noun: str) -> Iterator[str]:
+    """Yields the names that were asked for, or else all, and prints a heading for each under the device's name."""
+    if unknown := set(asked) - set(known):
+        parser.error(f"no {noun} {', '.join(unknown)}; choose from {', '.join(known)}")
+    print(f"{jax.devices()[0].device_kind} ({platform.machine()}), JAX {jax.__version__}")
+    for name in asked or known:
+        print(f"\n## {name}\n")
+        yield name
 
 
 def print_header(*names: str) -> None:

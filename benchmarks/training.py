@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import platform
 
 import flax.linen as nn
 import jax
@@ -13,7 +12,7 @@ from jax import lax
 
 import jaxq
 from benchmarks.peers import qwix
-from benchmarks.timing import jitted, print_header, print_row, race, ratios
+from benchmarks.timing import jitted, print_header, print_row, race, ratios, sections
 from examples import train
 
 E4M3, E5M2, E2M1, E8M0 = jnp.float8_e4m3fn, jnp.float8_e5m2, jnp.float4_e2m1fn, jnp.float8_e8m0fnu
@@ -162,11 +161,7 @@ def main():
     parser.add_argument("--width", type=int, default=train.WIDTH, help="of the transformer whose loss is compared")
     parser.add_argument("--seeds", type=int, default=2)
     options = parser.parse_args()
-    if unknown := set(options.tables) - set(tables):
-        parser.error(f"no table {', '.join(unknown)}; choose from {', '.join(tables)}")
-    print(f"{jax.devices()[0].device_kind} ({platform.machine()}), JAX {jax.__version__}")
-    for name in options.tables or tables:
-        print(f"\n## {name}\n")
+    for name in sections(parser, options.tables, tables, "table"):
         tables[name](options)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxq.calibrate.microscaling import covering_grid
-from jaxq.calibrate.ranges import counted, largest_magnitudes
+from jaxq.calibrate.ranges import counted, finite_extent, largest_magnitudes
 from jaxq.calibrate.spec import Spec
 from jaxq.core.checks import MIN_SCALE
 from jaxq.core.element import IntegerElement, element_of
@@ -29,7 +29,11 @@ _CROWDED = 0.7
 
 
 def follows(spec: Spec) -> bool:
-    """The default methods do. A blockwise expansion can round a block's scale to well above the learned one."""
+    """Whether calibration gives a weight of this Spec a range that follows it.
+
+    A blockwise expansion is left out, because it can round a block's scale to well above the learned one. So is a
+    binary weight, which is never clipped.
+    """
     return spec.method in ("minmax", "tight", "mse") and not spec.multiplier_bits and spec.dtype != binary
 
 
@@ -84,13 +88,14 @@ def keeps_gradient(values: Array, scale: Array, zero_point: Array, weight: Weigh
 def _fill(values: Array, scale: Array, zero_point: Array, weight: Weight) -> Array:
     """For each scale, the root mean square of its values, as a share of the way from zero to the range's far end."""
     dtype, (counts, blocks) = weight.spec.dtype, weight.granularity.layout(weight.shape)
+    largest = jnp.maximum(finite_extent(values, counts, blocks), MIN_SCALE)
     (values, kept), element = counted(values), element_of(dtype)
     reach: Any = element.largest
     if isinstance(element, IntegerElement):
         zero_point = element.clamp(lax.stop_gradient(zero_point)).astype(jnp.float32)
         reach = jnp.maximum(dtype.qmax - zero_point, zero_point - dtype.qmin) + 0.5
-    # A float sum could differ between `apply` and `convert`, and so could the scale. A sum of integers cannot.
-    largest = jnp.maximum(largest_magnitudes(jnp.where(kept, values, 0), counts, blocks), MIN_SCALE)
+    # A float sum could differ between `apply` and `convert`, and so could the scale. So the squares are rounded to
+    # integers from 0 to `top`, which is small enough for each scale's sum to fit in int32.
     top = min(2**12, 2**31 * math.prod(counts) // (2 * values.size or 1)) or 1
     shares = divide(jnp.where(kept, values, 0), spread(largest, blocks, values.shape))
     squares, shared = grouped(jnp.round(shares * shares * top).astype(jnp.int32), counts, blocks)

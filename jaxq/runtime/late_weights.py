@@ -28,7 +28,7 @@ class LateWeight:
     floats: Array
     entry: Entry
     weight: Weight = dataclasses.field(metadata={"static": True})
-    layout: QTensorStatic = dataclasses.field(metadata={"static": True})  # This is that of the stack's codes.
+    layout: QTensorStatic = dataclasses.field(metadata={"static": True})  # One layer's codes get this layout.
 
     @classmethod
     def of(cls, floats: Array, entry: Entry, weight: Weight, codes: QTensor) -> "LateWeight | None":

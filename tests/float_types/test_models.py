@@ -39,7 +39,8 @@ def test_weights_are_those_of_quantize_and_scales_learn(name):
     assert decibels(model(PARAMS, TOKENS), shipped(plan, PARAMS, qstate, TOKENS)) > 8
     gradients = jax.grad(lambda *args: (plan.apply(*args, TOKENS) ** 2).sum(), (0, 1))(PARAMS, qstate)
     learned = gradients[0], [entry["log_scale"] for entry in gradients[1]["weights"].values()]
-    assert all(np.isfinite(x).all() and (x != 0).mean() > 0.9 for x in jax.tree.leaves(learned))
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves(gradients))
+    assert all((x != 0).mean() > 0.9 for x in jax.tree.leaves(learned))
 
 
 @pytest.mark.slow

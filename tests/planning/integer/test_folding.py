@@ -222,7 +222,7 @@ def test_a_call_that_would_fold_something_else_is_refused():
     plan, qstate = calibrated(fn, layer(), X, recipe=FULL)
     with pytest.raises(ValueError, match=r"differs at 'w'.*Python numbers"):
         plan.infer(plan.convert(layer(), qstate), X, temperature=1.0)
-    with pytest.raises(ValueError, match="prepare a plan for this call"):
+    with pytest.raises(ValueError, match=r"prepare a plan for this call\. A qstate from training with batch norm fits"):
         plan.apply(layer(), qstate, X, train=True)
     with pytest.raises(ValueError, match="folded into/w/0 holds NaN"):
         plan.convert(layer() | {"var": -layer()["var"]}, qstate)
