@@ -4,10 +4,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxq.calibrate import ranges
+from jaxq.calibrate.signed_scales import covering_scale
 from jaxq.core.granularity import spread
 from jaxq.core.grid import Grid
+from jaxq.core.qtype import iq4_nl
 from jaxq.core.rounding import divide, widen
-from jaxq.core.scales import chosen_scale, stored_scale
+from jaxq.core.scales import chosen_scale, stored_scale, with_sign_of
 from jaxq.core.two_level import IntegerMultipliers
 from jaxq.ops.scatter import Groups
 
@@ -33,13 +35,17 @@ def regridded(grid: Grid, groups: list[Groups], floats: Array, given: list[Array
     step = ranges.scale_around(low, high, zero_point, grid.dtype)
     if is_own:
         step = jnp.where(is_affine, ranges.range_grid(low, high, grid.dtype, False).scale, step)
+    takes_signs = grid.multiplier is None  # A multiplier cannot be negative.
+    if takes_signs and grid.dtype == iq4_nl:
+        step = covering_scale(low, high, grid.dtype)
     if grid.scale_dtype is not None and grid.multiplier is None:
-        step = stored_scale(chosen_scale(step, grid.scale_dtype), grid.scale_dtype)
+        step = with_sign_of(step, stored_scale(chosen_scale(abs(step), grid.scale_dtype), grid.scale_dtype))
     if given:
         (its_step, same_step), (its_zero_point, same_zero_point) = (_shared_value(finest, leaf) for leaf in given)
-        fits = same_step & same_zero_point & (is_own | (its_zero_point == zero_point)) & (its_step > 0)
+        fits = same_step & same_zero_point & (is_own | (its_zero_point == zero_point))
+        fits &= (abs(its_step) if takes_signs else its_step) > 0
         if grid.scale_dtype is not None:
-            fits &= stored_scale(its_step, grid.scale_dtype) == its_step
+            fits &= stored_scale(abs(its_step), grid.scale_dtype) == abs(its_step)
         step = jnp.where(fits, its_step, step)
 
     if (levels := grid.byte_multipliers) is not None:

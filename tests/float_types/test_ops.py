@@ -89,7 +89,7 @@ def test_float8_keeps_nan_through_every_kind_of_op():
     assert jaxq.avg_pool(q, 2, out_scale=1.0, out_dtype=jaxq.qint8).int_repr.ravel().tolist() == [0, 3]
 
 
-@each_format("mxfp4", with_zero=True)
+@each_format("mxfp4", "iq4_nl")
 def test_a_cache_gives_each_write_its_own_scales(name):
     dtype, scale_dtype, size = FORMATS[name]
     options = {"dtype": dtype, "axis": 0, "block_size": size and {1: size}, "scale_dtype": scale_dtype}
@@ -98,6 +98,15 @@ def test_a_cache_gives_each_write_its_own_scales(name):
     cache = jaxq.dynamic_update_slice(jaxq.pack(jaxq.quantize(start, **options)), rows, (1, 0))
     start[1:3] = rows
     np.testing.assert_array_equal(real(cache), jaxq.fake_quantize(start, **options))
+
+
+@pytest.mark.parametrize("dtype, scale_dtype", [(jaxq.iq4_nl, np.float16), (jaxq.qint4, np.float32)], ids=str)
+def test_a_write_keeps_the_values_of_a_tensor_with_negative_scales(dtype, scale_dtype):
+    options = {"axis": 0, "block_size": {1: 16}, "scale_dtype": scale_dtype}
+    codes = jaxq.quantize(normal(0, 4, 32), dtype=dtype, **options)
+    new = jax.tree.map(lambda leaf: -abs(leaf) if leaf.dtype == scale_dtype else leaf, codes)
+    written = jaxq.quantize(normal(1, 6, 32), dtype=dtype, **options).at[1:5].set(new)
+    np.testing.assert_array_equal(real(written)[1:5], real(new))
 
 
 def test_a_write_past_the_scale_of_an_nvfp4_tensor_warns():
