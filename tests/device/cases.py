@@ -12,6 +12,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 import jaxq
 from benchmarks.workloads import BLOCK_PRODUCTS
 from jaxq import qint2, qint4, qint8, qint16, qint32, quint4, quint8, quint16
+from jaxq.runtime.litert.fixed_point import ratio
 from tests import oracle
 from tests.float_types import helpers as small
 from tests.kernels.operands import floats, tensor
@@ -373,6 +374,39 @@ def gradient_cases():
     yield "gradient of learned scales", case(learned, lambda *v: scale_gradient(*v).sum(1), *operands, tolerance=1e-5)
 
 
+def litert_cases():
+    """LiteRT's arithmetic is all in 32-bit integers, so none of its codes should differ from the CPU's."""
+
+    def requantized(scales, sums):
+        fraction, shift = np.frexp(scales[0] * scales[1] / scales[2])
+        once = (np.int64(sums) * np.int64(np.floor(fraction * 2**31 + 0.5)) + 2**30) >> 31
+        return np.sign(once) * ((abs(once) + 2 ** (-np.int64(shift) - 1)) >> -shift)
+
+    rng = np.random.default_rng(0)
+    scales, sums = f32(rng.uniform(0.001, 0.02, (3, 4001))), rng.integers(-(2**24), 2**24, 4001, np.int32)
+    scales[2] += 0.01  # Every multiplier is then below a half, as those of real layers are.
+    operands = (scales, np.float64(scales)), (sums, sums)
+    yield "LiteRT's multipliers", case(lambda s, sums: ratio(*s)(sums), requantized, *operands, tolerance=0)
+
+    def network(params, x):
+        h = jax.lax.conv_general_dilated(x, params[0], (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+        return jax.nn.softmax((x + jax.nn.relu(h)).mean((1, 2)) @ params[1])
+
+    params, (x, values) = [floats(1, (3, 3, 32, 32))[0] / 17, floats(2, (32, 9))[0] / 3], floats(0, (5, 7, 7, 32))
+    powers = np.exp(
+        (values + oracle.conv(values, np.float64(params[0]), [(1, 1)] * 2).clip(0)).mean((1, 2)) @ params[1]
+    )
+    for dtype in qint8, qint16:
+        recipe = jaxq.Recipe(activations=jaxq.Spec(dtype), full_integer=True, target="litert")
+        plan = jaxq.prepare(network, params, x, recipe=recipe)
+
+        def codes(qmodel, x, plan=plan):
+            return jaxq.quantize(plan.infer(qmodel, x), 2**-15, dtype=qint32)
+
+        arguments = plan.convert(params, plan.calibrate(params, [x])), x
+        yield f"a network for LiteRT, {dtype}", Case(codes, arguments, powers / powers.sum(1, keepdims=True), 0.03)
+
+
 GROUPS = (
     elementwise_cases,
     layer_cases,
@@ -383,5 +417,6 @@ GROUPS = (
     large_weight_cases,
     convolution_cases,
     gradient_cases,
+    litert_cases,
     pallas_cases,
 )

@@ -19,7 +19,7 @@ from tests.kernels.operands import floats
 
 # Trees, meshes, files and switches: none of them has arithmetic of its own.
 NO_ARITHMETIC = """
-    batched differentiable from_onnx_bytes live load partition_specs prepare quantize_language_model save shard
+    batched differentiable from_onnx_bytes live load partition_specs quantize_language_model save shard
     to_onnx_bytes use_pallas
 """
 
