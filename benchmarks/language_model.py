@@ -24,7 +24,7 @@ from benchmarks.command import LICENCES, megabytes, read, run
 from benchmarks.timing import Work, print_header, print_row, race, sections
 from examples import distilgpt2, smollm2
 from jaxq.io.hf.folder import open_folder
-from jaxq.llm import generation, gguf_file, texts
+from jaxq.llm import generation, gguf_file, scoring, texts
 from jaxq.llm.checkpoint import Checkpoint, for_decoder, open_checkpoint
 from jaxq.llm.scoring import last_states
 from jaxq.llm.tokenizer import Tokenizer
@@ -94,11 +94,8 @@ class Table:
         print_row(name, size, f"{divergence.mean():.4f}", f"{agreement.mean():.1%}", *cells)
 
 
-@jax.jit
 def compared(exact: jax.Array, found: jax.Array, tokens: jax.Array) -> jax.Array:
-    p, q = jax.nn.log_softmax(exact[:-1]), jax.nn.log_softmax(found[:-1])
-    loss = -jnp.take_along_axis(q, tokens[1:, None], 1).mean()
-    return jnp.stack([(jnp.exp(p) * (p - q)).sum(-1).mean(), (p.argmax(-1) == q.argmax(-1)).mean(), loss])
+    return scoring.compared(exact[:-1], found[:-1], tokens[1:]) / (len(tokens) - 1)
 
 
 def logits_of(checkpoint: Checkpoint, windows: np.ndarray) -> Iterator[Any]:
@@ -160,10 +157,6 @@ def one_call(scratch: Path, rows: Collection[str], name: str, model: Any, params
         jax.clear_caches()
 
 
-def smollm2_logits(params: Any, tokens: jax.Array) -> jax.Array:
-    return smollm2.llama(params, tokens, scored=slice(None))[0]
-
-
 def gpt2_logits(params: Any, tokens: jax.Array) -> jax.Array:
     return distilgpt2.gpt2(params, tokens[None])[0]
 
@@ -202,7 +195,7 @@ def main() -> None:
         if name == "files":
             files(*shared, options.python)
         elif name == "recipes":
-            one_call(*shared, smollm2.MODEL, smollm2_logits, smollm2.load_params(jnp.float32), RECIPES)
+            one_call(*shared, smollm2.MODEL, smollm2.logits, smollm2.load_params(jnp.float32), RECIPES)
         elif name == "gpt2":
             one_call(*shared, GPT2, gpt2_logits, distilgpt2.load_params(GPT2), GPT2_RECIPES)
         else:

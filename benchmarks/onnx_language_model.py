@@ -23,10 +23,6 @@ from examples import distilgpt2, smollm2
 TOKENS = 4096
 
 
-def logits(params: Any, tokens: jax.Array) -> jax.Array:
-    return smollm2.llama(params, tokens, scored=slice(None))[0]
-
-
 def perplexity(forward: Callable[[np.ndarray], Any], windows: np.ndarray) -> float:
     losses = (-jax.nn.log_softmax(forward(row)[:-1])[np.arange(len(row) - 1), row[1:]].mean() for row in windows)
     return float(np.exp(np.mean(list(losses))))
@@ -46,7 +42,7 @@ def main() -> None:
     parser.add_argument("--texts", type=Path, default=distilgpt2.DEBIAN_FOLDER, help="the folder that holds GPL-3")
     windows = distilgpt2.load_windows(parser.parse_args().texts, "GPL-3", model=smollm2.MODEL)
     windows, params = windows[: TOKENS // distilgpt2.WINDOW, 0], smollm2.load_params(jnp.float32)
-    plan = jaxq.prepare(logits, params, windows[0], recipe=smollm2.INT4)
+    plan = jaxq.prepare(smollm2.logits, params, windows[0], recipe=smollm2.INT4)
     qmodel = plan.convert(params, plan.calibrate(params))
     ours = perplexity(lambda tokens: plan.infer(qmodel, tokens), windows)
     print(f"JAX {jax.__version__}, ONNX Runtime {onnxruntime.__version__}, {windows.size} tokens")

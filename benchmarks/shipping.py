@@ -107,7 +107,7 @@ def layer_by_layer(path: Path, plan: jaxq.Plan, qmodel: Any, images: np.ndarray)
     @jax.jit
     def run(qmodel: Any, images: Any, theirs: dict[str, Any]) -> Any:
         model, call = prepared_call(plan, (images,), {})
-        model, parts = inference.opened(model, qmodel)
+        model, parts = inference.fitted_parts(model, qmodel)
         program = inference.trace_converted(model, parts, call)
         quantized = insert_conversions(program, parts.params)
         ops = {

@@ -18,7 +18,7 @@ from benchmarks.timing import ON_CPU, kernels_in, print_header, print_row, race
 from benchmarks.workloads import Call, Workload
 from jaxq.kernels import table
 
-# Some kernels round their operands to bfloat16. The difference is measured over the whole result.
+# Some kernels round their operands to bfloat16. The difference is measured over the result's first array.
 TOLERANCE = 2**-7
 
 

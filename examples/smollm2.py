@@ -132,6 +132,11 @@ def llama(params, tokens, start=0, cache=None, config=SMOLLM2, scored=-1, adapte
     return linear(norm(x[scored], params["norm"]), params.get("lm_head", params["embed_tokens"])), cache
 
 
+def logits(params, tokens):
+    """For every position, with no cache."""
+    return llama(params, tokens, scored=slice(None))[0]
+
+
 def quantize(params, recipe, config=SMOLLM2):
     """A function like `llama`, and the converted model to pass it in place of `params`. It is rounded to nearest."""
     cache = jax.eval_shape(lambda: empty_cache(1, params["norm"].dtype, config))
@@ -143,5 +148,5 @@ def quantize(params, recipe, config=SMOLLM2):
 @functools.partial(jax.jit, static_argnames="forward", donate_argnames="cache")
 def step(forward, model, tokens, start, cache):
     """The likeliest next token, its position, and the cache, whose buffers are reused."""
-    logits, cache = forward(model, tokens, start, cache)
-    return logits.argmax(keepdims=True), start + len(tokens), cache
+    scores, cache = forward(model, tokens, start, cache)
+    return scores.argmax(keepdims=True), start + len(tokens), cache

@@ -6,16 +6,10 @@ import jax
 import numpy as np
 
 from jaxq.core import checks
+from jaxq.core.description import describe_grid, read_codes, shown_scale
 from jaxq.core.element import IntegerElement, element_of
 from jaxq.core.qparams import summarize
-from jaxq.core.qtensor import (
-    QTensor,
-    describe_grid,
-    packing_of,
-    read_codes,
-    shown_scale,
-    stored_grid,
-)
+from jaxq.core.qtensor import QTensor, packing_of, stored_grid
 from jaxq.core.qtype import QType
 
 _SAMPLE = 2**18

@@ -50,7 +50,7 @@ def quantize_language_model(
 
     It does what `recipe` says, and makes these choices where that is silent:
 
-    - An embedding that is also the output layer is int8 and weight-only.
+    - An embedding that is also the output layer is int8 and weight-only. For `"hf"` it stays in float.
     - Weights under 8 bits get signed scales, or else weighted ranges, in place of the default method.
     - Such weights are smoothed, and so are quantized activations, if the target has a place for the factors.
     - GPTQ is sequential if any weights have under 8 bits, or any activations are static.
@@ -101,14 +101,16 @@ def quantize_language_model(
     is_narrow = any(site.stored.spec.dtype.bits < 8 for site in model.program.sites)
     sequential = is_narrow or any(site.is_static for site in model.program.sites)
     if tied := _tied_output_layers(model, found):
-        table = Recipe(Spec(qint8), None, gradients=recipe.gradients)
+        # transformers cannot tie a quantized embedding.
+        table = None if target == "hf" else Recipe(Spec(qint8), None, gradients=recipe.gradients)
         model = with_rules(model.recipe, ((path, table) for path in tied))
 
     qstate, outliers = calibrate(model, found, calls)
     if exempt := _exemptions(model, outliers):
         model = with_rules(model.recipe, exempt)
         qstate, outliers = calibrate(model, found, calls)
-    if max_bytes is not None and (wider := rules_for_size(model, found, qstate, calls[0], max_bytes)):
+    splits_stacks = target != "hf"  # `hf.save` cannot take a layer that is stored apart from its stack.
+    if max_bytes is not None and (wider := rules_for_size(model, found, qstate, calls[0], max_bytes, splits_stacks)):
         model = with_rules(model.recipe, wider)
         qstate, outliers = calibrate(model, found, calls)
     warn_of_outliers(outliers)

@@ -10,7 +10,7 @@ import jax
 
 from jaxq.calibrate.spec import Spec
 from jaxq.collect.batches import Batch, call_of, iterable, listed_calls, refuse_batch, warn_of_many_shapes
-from jaxq.core.checks import is_tracer
+from jaxq.core.checks import check_max_bytes, is_tracer
 from jaxq.core.grad_carrier import carriers_are_leaves
 from jaxq.core.qtype import qint8
 from jaxq.graph.argument_names import takes
@@ -295,13 +295,16 @@ class Plan:
         Raises:
             ValueError: If this plan's own recipe already takes more than `max_bytes`.
         """
-        specs = [wider] if isinstance(wider, Spec) else list(wider) if isinstance(wider, Iterable) else [None]
+        specs: list[Any] = (
+            [wider] if isinstance(wider, Spec) else list(wider) if isinstance(wider, Iterable) else [None]
+        )
         if not specs or not all(isinstance(spec, Spec) for spec in specs):
             raise TypeError(f"wider must be a Spec or a list of them, got {wider!r}. Write jaxq.Spec(jaxq.qint8).")
         if not isinstance(max_bytes, numbers.Real) or not (metric is None or callable(metric)):
             raise TypeError("max_bytes must be a number and metric a function. Write search(params, [(x,)], 10**6).")
+        check_max_bytes(max_bytes)
         found, calls = self._params(params), listed_calls(self._calls(batches, {}))
-        print(recipe := search(self._model, found, calls, max_bytes, [spec for spec in specs if spec], metric))
+        print(recipe := search(self._model, found, calls, max_bytes, specs, metric))
         return recipe
 
     def gptq(self, params: Any, qstate: Any, batches: Iterable[Any], /, **kwargs: Any) -> Any:

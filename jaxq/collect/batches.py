@@ -18,7 +18,7 @@ _MANY_SHAPES = 32  # Each shape of batch compiles the model again, so this many 
 class Batch:
     """One batch of a model's arguments, with the positions of its padding.
 
-    `Plan.calibrate`, `gptq`, `report` and `search` accept it.
+    Whatever takes batches accepts it, such as `Plan.calibrate`, `gptq` and `report`.
 
     Args:
         *args: The arguments of the model after `params`.
@@ -60,8 +60,8 @@ def _checked_padding(padding: Any, args: tuple[Any, ...]) -> Any:
 def refuse_batch(args: tuple[Any, ...]) -> None:
     if any(isinstance(arg, Batch) for arg in args):
         raise TypeError(
-            "A Batch was given as one of fn's arguments. It stands for all of them, and only in calibrate, gptq, "
-            "report and search. Write [Batch(x)] for batches, and pass x itself to prepare, apply and infer."
+            "A Batch was given as one of fn's arguments. It stands for all of them, and only where batches are "
+            "asked for. Write [Batch(x)] for batches, and pass x itself to prepare, apply and infer."
         )
 
 

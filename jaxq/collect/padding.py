@@ -177,7 +177,7 @@ class _Follower:
             return [lost] * count
         if rule is None:
             return [node.name] * count
-        if node.name == "pad" and all(min(each) >= 0 == each[2] for each in node.params["padding_config"]):
+        if node.name == "pad" and all(min(ends) >= 0 and not gap for *ends, gap in node.params["padding_config"]):
             self.unpadded[node.outputs[0]] = node.inputs[0]
         elif isinstance(node, Alias) and node.inputs[0] in self.unpadded:
             self.unpadded[node.outputs[0]] = self.unpadded[node.inputs[0]]

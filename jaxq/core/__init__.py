@@ -1,1 +1,1 @@
-"""The types, granularity, rounding, min-max, packing, the gradient carrier and argument checks."""
+"""The types, granularity, rounding, packing, the gradient carrier and argument checks."""

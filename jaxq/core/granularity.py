@@ -81,6 +81,11 @@ def fits(leaf_shape: Shape, blocks: Blocks, shape: Shape) -> bool:
     )
 
 
+def on_axes(x: Array, axes: Shape, rank: int) -> Array:
+    """Give `x` this rank, with its own axes at `axes` and a length of 1 along the others."""
+    return jnp.moveaxis(x.reshape(x.shape + (1,) * (rank - x.ndim)), range(x.ndim), axes)
+
+
 def spread(leaf: Array, blocks: Blocks, shape: Shape) -> Array:
     """Repeat each block's entry, so that `leaf` broadcasts against data of `shape`."""
     for axis, size in blocks:

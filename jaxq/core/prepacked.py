@@ -102,8 +102,7 @@ def _unflatten(static: tuple[QTensorStatic, Layout], children: Any) -> Prepacked
 
 def _flatten_with_keys(q: Prepacked) -> tuple[tuple[Any, ...], tuple[QTensorStatic, Layout]]:
     # The codes have a key of their own, so that no checkpoint library restores them into an ordinary tensor.
-    extras = ["order"] * (q._static.order_axis is not None) + [each.name for each in q._static.transforms]
-    names = "prepacked_codes", *LEAF_NAMES[: q._layout.grid_leaves], *extras
+    names = "prepacked_codes", *LEAF_NAMES[: q._layout.grid_leaves], *q._static.extra_names
     return tuple(zip(map(jax.tree_util.GetAttrKey, names), q._held)), (q._static, q._layout)
 
 

@@ -16,12 +16,11 @@ from jaxq.core.element import element_of
 from jaxq.core.grad_carrier import WithCarrier, carriers_are_leaves, guard_lost_carrier, refuse_gradient
 from jaxq.core.granularity import Axis, Blocks, BlockSize, Shape
 from jaxq.core.grid import LEAF_NAMES, Grid
-from jaxq.core.packing import Packing, unpack_at, unpack_codes
-from jaxq.core.qparams import QParams, as_qparams, from_grid, jitted_fit, summarize, with_positive_scales
+from jaxq.core.packing import Packing, unpack_codes
+from jaxq.core.qparams import QParams, as_qparams, from_grid, jitted_fit, with_positive_scales
 from jaxq.core.qtype import FLOAT_TYPES, QType, QTypeLike, as_qtype
 from jaxq.core.rounding import rounding_barrier
 from jaxq.core.scales import scale_dtype_of
-from jaxq.core.sizes import is_symbolic
 from jaxq.core.transforms import Carried, restored
 from jaxq.core.two_level import BYTE_MULTIPLIERS, MultiplierType
 
@@ -34,6 +33,11 @@ class QTensorStatic(NamedTuple):
     made: provenance.Provenance | None = None
     order_axis: int | None = None  # Under act-order, the indices are the last leaf.
     transforms: tuple[Carried, ...] = ()  # Their vectors are the last leaves. A tensor has these or an act-order.
+
+    @property
+    def extra_names(self) -> list[str]:
+        """The names of the leaves that follow the grid's. Checkpoints have them as keys."""
+        return ["order"] * (self.order_axis is not None) + [each.name for each in self.transforms]
 
 
 class _ReprWithDequantizeHint(type):
@@ -184,24 +188,6 @@ class QTensor(metaclass=_ReprWithDequantizeHint):
 
     def __iter__(self) -> Iterator["QTensor"]:
         return (self[i] for i in range(len(self)))
-
-    def __repr__(self) -> str:
-        try:
-            head = f"{self.dtype}{list(self.shape)}, {describe_grid(self)}"
-        except (AttributeError, TypeError, ValueError):  # JAX sometimes fills the leaves with placeholders.
-            return f"QTensor({self.dtype}, leaves={(stored_codes(self), *self._leaves)})"
-        head += ", packed" if self._static.packing else ""
-        head += f", scale={summarize(shown_scale(self))}, zero_point={summarize(self._leaves[1])}"
-        if is_symbolic(*self.shape):
-            return f"QTensor({head})"
-        # NumPy prints only the ends of a long axis, so read just those and one code between them.
-        edge, whole = 3 if self.ndim < 3 else 2, self.size <= 64
-        ends = [np.arange(n) if whole or n <= 2 * edge else np.r_[: edge + 1, n - edge : n] for n in self.shape]
-        if (codes := read_codes(self, np.ix_(*ends))) is None:
-            return f"QTensor({head})"
-        lines = np.array2string(codes, threshold=64 if whole else 0, edgeitems=edge).splitlines()
-        shown = lines if len(lines) <= 16 else [*lines[:15], " ..."]
-        return f"QTensor({head}, int_repr=\n" + "\n".join(shown) + ")"
 
     def __reduce__(self) -> tuple[Any, ...]:
         # `copy` also uses this method, and a copy made under `grad` needs the grad carrier.
@@ -402,18 +388,6 @@ def codes_of(q: QTensor) -> Array:
     return unpack_codes(stored_codes(q), q.dtype, packing).reshape(shape)
 
 
-def read_codes(q: QTensor, index: tuple[np.ndarray, ...]) -> np.ndarray | None:
-    """Read the codes at `index` on the host, without unpacking the others. Return None if they are not concrete."""
-    stored, packing = stored_codes(q), packing_of(q)
-    held = checks.readable(stored, wait=True) if isinstance(stored, jax.Array | np.ndarray) else None
-    if held is None or held.dtype.kind not in "iu":
-        return None
-    if (order := order_of(q)) is not None:
-        places = np.broadcast_to(np.argsort(np.asarray(order.indices), order.axis), q.shape)[index]
-        index = (*index[: order.axis], places, *index[order.axis :][1:])
-    return np.asarray(held[index] if packing is None else unpack_at(held, q.dtype, packing, index))
-
-
 def grid_of(q: QTensor) -> Grid:
     """Return the grid on which `codes_of(q)` are the values of `q`, with any act-order or transforms undone."""
     dtype, blocks, multiplier_type, *_ = q._static
@@ -437,18 +411,6 @@ def grid_of(q: QTensor) -> Grid:
 def stored_grid(q: QTensor) -> Grid:
     """Return the grid as it is stored, which describes the sorted or transformed values."""
     return grid_of(as_sorted(without_transforms(q)))
-
-
-def describe_grid(q: QTensor) -> str:
-    extras = ["act-order"] * (order_of(q) is not None) + [f"with {each.name}" for each in q._static.transforms]
-    return ", ".join([stored_grid(q).describe(), *extras])
-
-
-def shown_scale(q: QTensor) -> Any:
-    """Return the scale to display. For MX and NVFP4 it is each block's full scale, if that can be computed."""
-    grid = stored_grid(q)
-    has_bytes = isinstance(grid.multiplier, jax.Array | np.ndarray) and grid.multiplier.dtype == np.uint8
-    return grid.step if grid.byte_multipliers and has_bytes else grid.scale
 
 
 def _check_types(q: QTensor) -> None:
@@ -499,7 +461,7 @@ _KEYS = tuple(map(jax.tree_util.GetAttrKey, ("int_repr", *LEAF_NAMES)))
 
 def _flatten_with_keys(q: QTensor) -> tuple[tuple[Any, ...], QTensorStatic]:
     keys = _KEYS
-    if extras := ["order"] * (q._static.order_axis is not None) + [each.name for each in q._static.transforms]:
+    if extras := q._static.extra_names:
         keys = (*keys[: 1 + len(q._leaves) - len(extras)], *map(jax.tree_util.GetAttrKey, extras))
     return tuple(zip(keys, _flatten(q)[0])), q._static
 

@@ -20,7 +20,7 @@ _OPS_FOLDER = Path(jaxq.ops.__file__).parent
 
 
 def import_jaxpr(closed: Any) -> Graph:
-    inputs = [Value(var.aval) for var in opened(closed).invars]
+    inputs = [Value(var.aval) for var in bare_jaxpr(closed).invars]
     nodes: list[Node] = []
     return Graph(inputs, nodes, inline(closed, inputs, nodes))
 
@@ -37,7 +37,7 @@ def jaxpr_of(fn: Callable[..., Any], *values: Value) -> Any:
     return found[0]
 
 
-def opened(jaxpr: Any) -> Any:
+def bare_jaxpr(jaxpr: Any) -> Any:
     return getattr(jaxpr, "jaxpr", jaxpr)
 
 
@@ -45,7 +45,7 @@ def inline(
     closed: Any, inputs: Sequence[Value], nodes: list[Node], callers: tuple[Any, ...] = (), in_jaxq_op: bool = False
 ) -> list[Value]:
     """Append the jaxpr's equations to `nodes`, and return its outputs. `callers` are the lines that called it."""
-    jaxpr = opened(closed)
+    jaxpr = bare_jaxpr(closed)
     constants = dict(zip(jaxpr.constvars, getattr(closed, "consts", ())))
     values = {var: Value(var.aval, constants.get(var)) for var in jaxpr.constvars}
     values.update(zip(jaxpr.invars, inputs, strict=True))
@@ -75,7 +75,7 @@ def inline(
 
 def _is_jaxq_op(closed: Any) -> bool:
     """Whether a jitted function is one of jaxq's ops on QTensors. Those in `quantize.py` take floats, so are not."""
-    source = Path(opened(closed).debug_info.func_filename or "")
+    source = Path(bare_jaxpr(closed).debug_info.func_filename or "")
     return source.parent == _OPS_FOLDER and source.name != "quantize.py"
 
 
@@ -100,7 +100,7 @@ def _inner_jaxprs(eqn: JaxprEqn) -> Iterator[Any]:
 
 
 def _has_product(eqn: JaxprEqn) -> bool:
-    inner = (inner for jaxpr in _inner_jaxprs(eqn) for inner in opened(jaxpr).eqns)
+    inner = (inner for jaxpr in _inner_jaxprs(eqn) for inner in bare_jaxpr(jaxpr).eqns)
     return eqn.primitive.name in _PRODUCTS or any(map(_has_product, inner))
 
 
@@ -127,7 +127,7 @@ def _opaque_region(closed: Any, taken: Sequence[int]) -> Graph:
 
 
 def _region(closed: Any, taken: Sequence[int], operands: list[Value], passed: dict[int, Passing]) -> Graph:
-    inputs = {i: Value(var.aval) for i, var in zip(taken, opened(closed).invars) if i in passed}
+    inputs = {i: Value(var.aval) for i, var in zip(taken, bare_jaxpr(closed).invars) if i in passed}
     nodes: list[Node] = []
     outputs = inline(closed, [inputs.get(i, operands[i]) for i in taken], nodes)
     return Graph(list(inputs.values()), nodes, outputs, [Binding(list(passed).index(i), passed[i]) for i in inputs])

@@ -66,15 +66,6 @@ class View(NamedTuple):
         """The lengths of the scans that slice it."""
         return tuple(scan.before[0] for scan in self.scans)
 
-    @property
-    def leading_scans(self) -> int:
-        """How many scans slice the parameter's first axes directly, ahead of any other move."""
-        return next((i for i, move in enumerate(self.moves) if move.kind != "scan"), len(self.moves))
-
-    def of_slice(self, axes: int) -> "View":
-        """Returns the same view, but of a slice of the parameter whose first `axes` axes are already indexed."""
-        return View(self.path, self.moves[axes:])
-
     def unnamed(self) -> "View":
         """Drops the path, so that layers of one shape can share a compiled program."""
         return self._replace(path="")

@@ -5,10 +5,10 @@ import numpy as np
 from jaxq.core.sizes import is_symbolic
 from jaxq.graph.moves import Move
 from jaxq.graph.nodes import Node
+from jaxq.graph.uses import CASTS, RESHAPES
 from jaxq.ops.sharding import axis_names
 
-_SAME_VALUES = ("convert_element_type", "copy", "name", "pvary", "sharding_constraint", "reshard", "stop_gradient")
-_RESHAPES = ("reshape", "squeeze", "broadcast_in_dim")
+_SAME_VALUES = (*CASTS, "stop_gradient")
 _GATHERS = ("all_gather", "all_gather_invariant")
 
 
@@ -27,7 +27,7 @@ def moves_of(node: Node) -> list[tuple[Move, ...]] | None:
         return [()]
     if is_symbolic(*before, *after):
         return None
-    if name in _RESHAPES and np.prod(before) == np.prod(after):
+    if name in RESHAPES and np.prod(before) == np.prod(after):
         if (order := params["dimensions"] if name == "reshape" else None) is None:
             return [(Move("reshape", before, after),)]
         turned = tuple(before[axis] for axis in order)

@@ -10,7 +10,7 @@ from typing import Any
 from jax.extend.core import JaxprEqn, Literal, primitives
 
 from jaxq.graph import control_flow
-from jaxq.graph.import_jaxpr import opened
+from jaxq.graph.import_jaxpr import bare_jaxpr
 from jaxq.graph.nodes import Graph, Passing, Scan, ShardMap, While
 
 
@@ -22,7 +22,7 @@ def with_unchanged_results(graph: Graph, jaxpr: Any) -> Graph:
 
 def _inputs_of(closed: Any) -> list[int | None]:
     """For each output, which input it is, if any."""
-    jaxpr = opened(closed)
+    jaxpr = bare_jaxpr(closed)
     numbers: dict[Any, int | None] = {var: i for i, var in enumerate(jaxpr.invars)}
 
     def number(var: Any) -> int | None:

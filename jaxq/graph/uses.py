@@ -44,7 +44,9 @@ class Uses:
             for value in node.inputs:
                 self.readers[value].append(node)
             mixed = [value in self.noise for value in node.inputs if value in self.noise or value in self.activations]
-            if node.name in ("random_bits", "rng_bit_generator") or (mixed and all(mixed)):
+            # A layer makes activations of noise, as in a generator that draws its own input.
+            stays_noise = mixed and all(mixed) and not isinstance(node, Product)
+            if node.name in ("random_bits", "rng_bit_generator") or stays_noise:
                 self.noise.update(node.outputs)
             self._numbers |= {value: self._computed_number(node) for value in node.outputs if value.is_float}
             for value, source in region_edges(node):
@@ -98,6 +100,12 @@ class Uses:
         with np.errstate(all="ignore"):
             return float(ELEMENTWISE[node.name](*map(np.float64, numbers)))
 
+    def leading_to(self, value: Value) -> Iterator[Node]:
+        """The nodes between a weight and its parameter, starting from the weight."""
+        while (node := self.makers.get(value)) or value in self.outside:
+            yield from [node] if node else []
+            value = node.inputs[0] if node else self.outside[value]
+
     def computation(self, value: Value, counters: tuple[Value, ...] = ()) -> Graph | None:
         """Returns the graph that makes `value` from parameters and constants alone, or None if there is none.
 
@@ -139,6 +147,12 @@ def region_edges(node: Node) -> Iterator[tuple[Value, Value]]:
             yield from zip(node.outputs, region.outputs)
 
 
+def is_own_rounding(node: Node) -> bool:
+    """Whether a node casts to an integer or to float8, which is a rounding that the model means."""
+    result = node.outputs[0]
+    return node.name == "convert_element_type" and not (result.is_float and result.dtype.itemsize > 1)
+
+
 def rearranges(node: Node) -> bool:
     """Whether a node's result holds each value of its float operand exactly once."""
     if node.name not in (*CASTS, *RESHAPES, "transpose") or (node.name == "reshape" and node.params["dimensions"]):
@@ -147,6 +161,6 @@ def rearranges(node: Node) -> bool:
     return (
         len(node.inputs) == 1
         and before.is_float
-        and after.is_float
+        and not is_own_rounding(node)
         and math.prod(before.shape) == math.prod(after.shape)
     )

@@ -1,6 +1,5 @@
 """Products of two quantized operands on a GPU or TPU, where one has blocks or a float type."""
 
-import functools
 import math
 
 import jax
@@ -59,8 +58,7 @@ def suits_dot_per_block(x: Matrix, w: Matrix) -> bool:
 
 
 def dot_per_block(x: Matrix, w: Matrix) -> Array:
-    exact_sums = functools.partial(integer.exact_product, byte_product=integer.aligned_byte_product)
-    sums = exact_sums if x.dtype.is_integer and w.dtype.is_integer else one_dot
+    sums = integer.aligned_exact_product if x.dtype.is_integer and w.dtype.is_integer else one_dot
     return integer.blocked_product(x, w, _shared_block(x, w), sums)
 
 

@@ -160,3 +160,12 @@ def blocked_product(a: Matrix, b: Matrix, block: int, sums: Callable[[Matrix, Ma
     total = sums(a, b)
     total = total if a.scale is None else total * a.scale
     return (total if b.scale is None else total * b.as_columns(b.scale)).reshape(-1, *shape).sum(0)
+
+
+def has_exact_sums(x: Matrix, w: Matrix) -> bool:
+    return all(m.dtype.is_integer and m.scale is None for m in (x, w))
+
+
+def aligned_exact_product(x: Matrix, w: Matrix) -> Array:
+    """`exact_product` in the form that accelerators take."""
+    return exact_product(x, w, byte_product=aligned_byte_product)

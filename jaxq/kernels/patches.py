@@ -8,6 +8,7 @@ from jax import Array, lax
 from jaxq.core.devices import may_be_split
 from jaxq.core.sizes import is_symbolic
 from jaxq.kernels import platform
+from jaxq.kernels.matrix import total
 from jaxq.kernels.sliding import Window, padded, taps_along
 
 _MOST_GATHERED_CHANNELS = 4  # With 16 channels, slices run three times as fast as a gather.
@@ -44,7 +45,7 @@ def _side_by_side(seen: list[Array]) -> Array:
     """Concatenate by adding padded parts. Inside a fusion, that is faster for a few parts that fill whole vectors."""
     width, others = seen[0].shape[-1], [(0, 0)] * (seen[0].ndim - 1)
     parts = [jnp.pad(tap, [*others, (i * width, (len(seen) - 1 - i) * width)]) for i, tap in enumerate(seen)]
-    return sum(parts[1:], parts[0])
+    return total(parts)
 
 
 def _by_gathering(x: Array, window: Window) -> Array:

@@ -60,7 +60,7 @@ def in_cached_batches(fn: Callable[[Array], Array], x: Array, scratch_bytes: int
 
 def product_of_codes(x: Matrix, w: Matrix) -> Array:
     """Like `product`, for an `x` of either layout. A weight's gradient has its depth first."""
-    has_exact_sums = all(m.dtype.is_integer and m.scale is None for m in (x, w))
+    has_exact_sums = integer.has_exact_sums(x, w)
     # From JAX 0.12, a CPU's fast integer dot reads such an operand as it lies.
     if x.depth_axis == -1 or not has_exact_sums or at_most(x.rows, integer.FEW_ROWS) or jax.__version_info__ < (0, 12):
         return product(x.depth_last(), w)

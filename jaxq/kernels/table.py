@@ -52,10 +52,6 @@ def _is_out_in(x: Any, w: Matrix) -> bool:
     return w.depth_axis == -1
 
 
-def _has_exact_sums(x: Matrix, w: Matrix) -> bool:
-    return all(m.dtype.is_integer and m.scale is None for m in (x, w))
-
-
 _TILE = {"tile": (2**21, 2**19, 2**20, 2**22)}
 # More than eight lines of bytes at once evict each other from the cache when the outputs are a power of two.
 _UNROLLING = {"fields": (32, 16, 64), "lines": (8, 4, 16)}
@@ -87,7 +83,6 @@ FLOAT_INPUT = (
     Kernel("float32_copy", ACCELERATORS, weight_only.float32_product),
 )
 
-_exact_sums = functools.partial(integer.exact_product, byte_product=integer.aligned_byte_product)
 _decoded_reduction = functools.partial(
     Kernel, "reduction", CUDA, lambda x, w, run: weight_only.reduction(x.values(), w, run), tuning={"run": (64,)}
 )
@@ -97,11 +92,16 @@ QUANTIZED_INPUT = (
         "exact_sums",
         CPU,
         functools.partial(integer.exact_product, byte_product=integer.cpu_byte_product),
-        _has_exact_sums,
+        integer.has_exact_sums,
     ),
     # Block scales make the sum a float one anyway, and short integer dots are several times slower than float ones.
     Kernel("decoded_input", CPU, lambda x, w: run(kernel_for("cpu", values := x.values(), w), values, w)),
-    Kernel("exact_sums", ACCELERATORS, lambda x, w: _exact_sums(x.depth_last(), w), _has_exact_sums),
+    Kernel(
+        "exact_sums",
+        ACCELERATORS,
+        lambda x, w: integer.aligned_exact_product(x.depth_last(), w),
+        integer.has_exact_sums,
+    ),
     # A dot would first write 4-bit weights out to memory.
     _decoded_reduction(_all_of(weight_only.reduces, weight_only.has_no_cast, _is_out_in), 16),
     _decoded_reduction(_all_of(weight_only.reduces, lambda x, w: w.dtype.bits <= 4), 4),

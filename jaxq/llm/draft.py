@@ -21,7 +21,7 @@ from jaxq.io.hf.layout import choose_schemes
 from jaxq.io.hf.overwriting import is_replaced
 from jaxq.io.hf.saved_config import saved_config
 from jaxq.io.hf.schemes import Scheme, activation_scheme
-from jaxq.io.hf.writer import write_json, write_shard
+from jaxq.io.hf.writer import shard_name, write_index, write_json, write_shard
 from jaxq.llm.architecture import Architecture
 from jaxq.llm.rounding import States
 from jaxq.llm.tokenizer import COMPANIONS
@@ -64,7 +64,7 @@ class Draft:
             self._saved_at = time.monotonic()
 
     def _shard(self, index: int) -> Path:
-        return self.path / f"model-{index + 1:05}-of-{self._model.layers + 1:05}.safetensors"
+        return self.path / shard_name(index + 1, self._model.layers + 1)
 
     def add_shard(self, index: int, tensors: Mapping[str, Any]) -> None:
         """Write one layer. The tensors outside the layers have the index after the last."""
@@ -91,7 +91,7 @@ class Draft:
             rotated |= {layer: rotations.Group(*fields) for layer, fields in notes["rotated"].items()}
             size += sum(notes["sizes"].values())
         shapes = {name: jax.ShapeDtypeStruct(shape, np.float32) for name, shape in self._model.shapes().items()}
-        write_json(self.path / INDEX, {"metadata": {"total_size": size}, "weight_map": places})
+        write_index(self.path, places, size)
         write_json(self.path / CONFIG, saved_config(self._config, {}, shapes, schemes, self._inputs, rotated))
 
     def copy_to(self, target: Path, source: Folder) -> None:

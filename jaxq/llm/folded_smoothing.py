@@ -28,7 +28,8 @@ def smoothed(model: Architecture, w: Weights, x: Array, float_type: Any, by_larg
     """The float32 tensors of a layer that computes the same as `w`, with factors chosen on the layer's input `x`.
 
     Vectors hold values of `float_type`, in which they will be stored. Experts are left as they are, since they share
-    their input with the router. A channel's size is its largest magnitude if `by_largest`, and else its own energy.
+    their input with the router. A channel's size is its largest magnitude if `by_largest`, and else the part of its
+    energy that the other channels do not predict.
     """
     inputs, w = {}, dict(w)
 

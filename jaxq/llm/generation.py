@@ -122,11 +122,11 @@ def float_type() -> Any:
 
 
 def load(
-    checkpoint: Checkpoint, change: Callable[[dict[str, Any]], dict[str, Any]] = lambda w: w, stacks: bool = True
+    checkpoint: Checkpoint, change: Callable[[dict[str, Any]], dict[str, Any]] = lambda w: w, joins_layers: bool = True
 ) -> Loaded:
     """Read all layers, and give each device a run of them. `change` is applied to each layer as it is read.
 
-    Stacks save a call for each layer, which matters only for a few rows.
+    Joining layers into stacks saves a call for each, which matters only for a few rows.
     """
     model, devices = checkpoint.model, jax.local_devices()
     done, alike, kind = list[Stack](), list[Weights](), None
@@ -139,8 +139,11 @@ def load(
     for i in progress(range(model.layers), "Loading"):
         device = devices[i * len(devices) // model.layers]
         w = jax.device_put(for_decoder(change(checkpoint.layer(i)), float_type()), device)
-        size, before, kind = sum(x.nbytes for x in jax.tree.leaves(w)), kind, (device, jax.eval_shape(lambda w: w, w))
-        may_join = stacks and size * len(alike) < _STACK_BYTES and (device.platform != "cpu" or size < _CPU_LAYER_BYTES)
+        size = sum(x.nbytes for x in jax.tree.leaves(w))
+        before, kind = kind, (device, jax.eval_shape(lambda w: w, w))
+        may_join = (
+            joins_layers and size * len(alike) < _STACK_BYTES and (device.platform != "cpu" or size < _CPU_LAYER_BYTES)
+        )
         if before is not None and not (may_join and jax.tree.flatten(before) == jax.tree.flatten(kind)):
             close(before[0])
         alike.append(w)

@@ -48,7 +48,7 @@ def least_bytes(model: Architecture, scheme: Scheme, float_type: Any) -> int:
 
 
 def widened(
-    source: Checkpoint, scheme: Scheme, windows: np.ndarray, room: int, float_type: Any
+    source: Checkpoint, scheme: Scheme, windows: np.ndarray, room: float, float_type: Any
 ) -> list[dict[str, str]]:
     """For each layer, the names of the wider schemes by the first name of each group that gets one.
 
@@ -74,16 +74,16 @@ def _harms(source: Checkpoint, windows: np.ndarray, float_type: Any) -> dict[int
     for index in progress(range(model.layers), "Choosing widths, forwards"):
         inputs.append(np.asarray(run_layer(model, for_decoder(source.layer(index), jnp.float32), inputs[-1])[0]))
     outer = for_decoder(source.outer(), jnp.float32)
-    pull = np.stack([_pull_of_logits(model, outer, x, seed) for seed, x in enumerate(inputs.pop())])
+    gradient = np.stack([_gradient_of_logits(model, outer, x, seed) for seed, x in enumerate(inputs.pop())])
     for index in progress(range(model.layers)[::-1], "Choosing widths, backwards"):
         w = smoothed(model, for_decoder(source.layer(index), jnp.float32), inputs[-1], float_type, False)
-        harms, pull = _backward(model, w, inputs.pop(), pull)
+        harms, gradient = _backward(model, w, inputs.pop(), gradient)
         found[index] = {name: float(harm) for name, harm in harms.items()}
     return found
 
 
 @functools.partial(jax.jit, static_argnames="model")
-def _pull_of_logits(model: Architecture, outer: Weights, x: Array, seed: int) -> Array:
+def _gradient_of_logits(model: Architecture, outer: Weights, x: Array, seed: int) -> Array:
     """The gradient of the log-likelihood of tokens that are drawn from the model's own predictions."""
     logits, pull_back = jax.vjp(lambda x: generation.logits(model, outer, x, OnCodes()), x)
     drawn = jax.nn.one_hot(jax.random.categorical(jax.random.key(seed), logits), model.vocabulary, dtype=jnp.float32)
@@ -91,8 +91,8 @@ def _pull_of_logits(model: Architecture, outer: Weights, x: Array, seed: int) ->
 
 
 @functools.partial(jax.jit, static_argnames="model")
-def _backward(model: Architecture, w: Weights, x: Array, pull: Array) -> tuple[Mapping[str, Array], Array]:
+def _backward(model: Architecture, w: Weights, x: Array, gradient: Array) -> tuple[Mapping[str, Array], Array]:
     matrices = {name: w[name] for group in GROUPS for name in group if name in w}
-    slopes, pull = jax.vjp(lambda own, x: decoder.layer(model, {**w, **own}, x)[0], matrices, x)[1](pull)
+    slopes, gradient = jax.vjp(lambda own, x: decoder.layer(model, {**w, **own}, x)[0], matrices, x)[1](gradient)
     # A weight's noise is in proportion to the size of the weights in its row.
-    return {name: (slopes[name] ** 2 * (m * m).mean(1, keepdims=True)).sum() for name, m in matrices.items()}, pull
+    return {name: (slopes[name] ** 2 * (m * m).mean(1, keepdims=True)).sum() for name, m in matrices.items()}, gradient

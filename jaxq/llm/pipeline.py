@@ -1,6 +1,8 @@
 """From a float checkpoint to a quantized one, a layer at a time."""
 
 import dataclasses
+import filecmp
+import glob
 import hashlib
 import shutil
 from collections.abc import Sequence
@@ -11,8 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxq.core.progress import progress
+from jaxq.core.warn import warn
 from jaxq.io.atomic import check_can_write
 from jaxq.io.hf.folder import CONFIG, SHARD, Folder, open_folder
+from jaxq.io.hf.layer import FLOATS
 from jaxq.io.hf.overwriting import check_nothing_is_lost
 from jaxq.io.hf.reader import Unread, settings_of
 from jaxq.llm import mixed_widths, texts
@@ -23,8 +27,6 @@ from jaxq.llm.rounding import GROUPS, Rounder, States
 from jaxq.llm.schemes import SCHEMES, Scheme, scheme_for
 from jaxq.llm.scoring import embedded, score
 from jaxq.llm.tokenizer import COMPANIONS, Tokenizer
-
-_FLOAT_TYPES = "float32", "float16", "bfloat16"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,17 +99,16 @@ def quantize_checkpoint(
     inputs = config, [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in shards], scheme, request
     digest = hashlib.sha256(repr(inputs).encode() + (b"" if given is None else given.tobytes())).hexdigest()
     config |= {"tie_word_embeddings": source.model.is_tied}
-    unfinished = target.with_name(f"{target.name}.unfinished-{digest[:10]}")
-    draft = Draft(unfinished, source.model, config, scheme.activations, is_final=not scheme.gguf_type)
+    draft = Draft(_draft_path(target, digest), source.model, config, scheme.activations, is_final=not scheme.gguf_type)
 
     windows = draft.windows(lambda: texts.write_windows(source, tokenizer, total, length) if given is None else given)
     held_out = max(len(windows) - request.windows, min(texts.HELD_OUT, len(windows) // 5), 1)
     wider: list[dict[str, str]] = [{}] * model.layers
     if request.max_bytes is not None:
-        room = int(min(request.max_bytes, 2**62)) - least
-        wider = mixed_widths.widened(source, scheme, windows[held_out:], room, float_type)
+        wider = mixed_widths.widened(source, scheme, windows[held_out:], request.max_bytes - least, float_type)
     rounder = Rounder(source.model, float_type, scheme.has_activations, rotation, len(windows) - held_out)
-    schemes = [{g[0]: SCHEMES[own[g[0]]] if g[0] in own else scheme for g in GROUPS} for own in wider]
+    of_groups = dict.fromkeys((first for first, *_ in GROUPS), scheme)  # A group goes by its first matrix.
+    schemes = [of_groups | {first: SCHEMES[name] for first, name in own.items()} for own in wider]
     _round_layers(source, rounder, schemes, windows[held_out:], draft, is_sequential=scheme.dtype.bits < 8)
     draft.add_shard(model.layers, {name: _checked(name, x) for name, x in source.outer().items()})
     draft.complete()
@@ -121,6 +122,15 @@ def quantize_checkpoint(
     shutil.rmtree(draft.path)
     nbytes, float_nbytes = (sum(path.stat().st_size for path in paths) for paths in (written, shards))
     return Quantized(target, nbytes, float_nbytes, found.divergence, found.agreement, windows[:held_out, 1:].size)
+
+
+def _draft_path(target: Path, digest: str) -> Path:
+    """The folder of this run's unfinished work. Another run's may be worth resuming, so it is not deleted."""
+    target = target.resolve()
+    own = target.with_name(f"{target.name}.unfinished-{digest[:10]}")
+    for other in sorted(set(target.parent.glob(f"{glob.escape(target.name)}.unfinished-*")) - {own}):
+        warn(f"{other} is left from a run with another model or other options. Delete it, unless you will resume that.")
+    return own
 
 
 def _round_layers(
@@ -144,8 +154,8 @@ def _round_layers(
 
 
 def _checked(name: str, tensor: Any) -> Any:
-    if tensor.dtype.name not in _FLOAT_TYPES:
-        raise ValueError(f"{name} is {tensor.dtype}. Save the model in one of {', '.join(_FLOAT_TYPES)}.")
+    if tensor.dtype.name not in FLOATS:
+        raise ValueError(f"{name} is {tensor.dtype}. Save the model in one of {', '.join(FLOATS)}.")
     if not isinstance(tensor, Unread) and not jnp.isfinite(tensor).all():
         raise ValueError(f"{name} holds NaN or infinity, so the model is damaged. Fetch another copy.")
     return tensor
@@ -183,6 +193,13 @@ def _check_target(folder: Folder, target: Path, scheme: Scheme, overwrite: bool)
         return
     if not scheme.gguf_type:
         check_nothing_is_lost(target, "quantized")
-    others = [target] if scheme.gguf_type else [] if _shards_in(target) else [target / name for name in COMPANIONS]
-    if lost := [path for path in others if path.exists()]:
+
+    def is_a_copy(name: str) -> bool:
+        return (own := folder.find(name)) is not None and filecmp.cmp(own, target / name, shallow=False)
+
+    if scheme.gguf_type:
+        lost = [target] if target.exists() else []
+    else:
+        lost = [target / name for name in COMPANIONS if (target / name).exists() and not is_a_copy(name)]
+    if lost:
         raise FileExistsError(f"{lost[0]} exists, and would be replaced. Name another target, or pass overwrite=True.")

@@ -13,6 +13,7 @@ from jaxq.core.qtensor import QTensor, transforms_of, without_transforms
 from jaxq.core.qtype import QType, float4_e2m1fn, float8_e4m3fn
 from jaxq.core.two_level import BYTE_MULTIPLIERS
 from jaxq.io.fields import brief, field, one_of
+from jaxq.io.hf.names import names_an_embedding
 from jaxq.io.hf.presets import quantizes_activations
 from jaxq.llm.decoder import Weights, float_linear
 from jaxq.ops.matmul import matmul
@@ -104,7 +105,7 @@ def activations_of(settings: dict[str, Any]) -> Activations | None:
     if presets := [name for name, group in groups.items() if isinstance(group, list) and quantizes_activations(name)]:
         raise ValueError(f"the preset {presets[0]} does not spell out its activations. Save it with llm-compressor.")
     layers = [group for group in groups.values() if isinstance(group, dict) and group.get("weights")]
-    found = {_of_group(group) for group in layers if "Embedding" not in group["targets"]}
+    found = {_of_group(group) for group in layers if not all(map(names_an_embedding, group["targets"]))}
     if len(found) > 1:
         raise ValueError(
             f"its groups {brief.repr(list(groups))} differ in their activations, which must be alike here."

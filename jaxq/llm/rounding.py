@@ -71,11 +71,11 @@ class Rounder:
     """The batches are split among all devices, and so are a matrix's outputs while it is rounded."""
 
     def __init__(
-        self, model: Architecture, float_type: Any, has_activations: bool, rotation: int, windows: int
+        self, model: Architecture, float_type: Any, has_activations: bool, rotation: int, most_devices: int
     ) -> None:
         """`rotation` is the size of the blocks in which a server is to rotate the inputs, or 0."""
         self.model, self.float_type, self.has_activations, self.rotation = model, float_type, has_activations, rotation
-        self.mesh = jax.sharding.Mesh(jax.local_devices()[:windows], "devices")
+        self.mesh = jax.sharding.Mesh(jax.local_devices()[:most_devices], "devices")
 
     def round_layer(
         self, stored: Mapping[str, Array], specs: Mapping[str, Spec], states: States

@@ -23,7 +23,7 @@ class Scheme(NamedTuple):
 
     @property
     def noise(self) -> float:
-        """The relative power of its rounding error. The table is worth a fifth of a bit."""
+        """The relative power of its rounding error. IQ4_NL's uneven levels count as 0.2 more bits."""
         return 4.0 ** -(self.dtype.bits + 0.2 * (self.dtype == iq4_nl))
 
     def bytes(self, shape: tuple[int, ...], float_type: Any) -> int:
@@ -33,7 +33,7 @@ class Scheme(NamedTuple):
 
     def weights(self, float_type: Any) -> Spec:
         scale_dtype = self.scale_dtype or (None if float_type == jnp.float32 else float_type)
-        # MX and NVFP4, which are the floats among these, have no sign in their scales.
+        # MXFP4 and NVFP4 have no sign in their scales.
         method = "minmax" if self.dtype.bits >= 8 else "weighted" if self.dtype == float4_e2m1fn else "signed"
         return Spec(self.dtype, block_size=self.block, method=method, scale_dtype=scale_dtype)
 

@@ -20,7 +20,6 @@ class Score(NamedTuple):
     divergence: float  # The mean KL divergence from the float model, in nats for each token.
     agreement: float  # The share of positions at which both models have the same likeliest token.
     perplexity: float
-    float_perplexity: float
 
 
 def embedded(checkpoint: Checkpoint, windows: np.ndarray) -> np.ndarray:
@@ -43,16 +42,17 @@ def score(exact: Checkpoint, quantized: Checkpoint, windows: np.ndarray, first: 
         last_states(each, windows, title)[:, first:-1].reshape(-1, each.model.width) for title, each in both.items()
     ]
     outers = [for_decoder(each.outer(), jnp.float32) for each in both.values()]
-    following, size, sums = windows[:, first + 1 :].ravel(), max(1, _LOGITS // exact.model.vocabulary), np.zeros(4)
+    following, size, sums = windows[:, first + 1 :].ravel(), max(1, _LOGITS // exact.model.vocabulary), np.zeros(3)
     for at in (slice(start, start + size) for start in range(0, len(following), size)):
         logits = [generation.logits(c.model, w, x[at], c.linear) for c, w, x in zip(both.values(), outers, states)]
-        sums += np.asarray(_compared(*logits, following[at]))
-    divergence, agreement, loss, float_loss = (sums / len(following)).tolist()
-    return Score(divergence, agreement, float(np.exp(loss)), float(np.exp(float_loss)))
+        sums += np.asarray(compared(*logits, following[at]))
+    divergence, agreement, loss = (sums / len(following)).tolist()
+    return Score(divergence, agreement, float(np.exp(loss)))
 
 
 @jax.jit
-def _compared(exact: Array, found: Array, following: Array) -> Array:
+def compared(exact: Array, found: Array, following: Array) -> Array:
+    """The divergence, the agreement and the loss of `found`, each summed over the rows of logits."""
     exact, found = jax.nn.log_softmax(exact), jax.nn.log_softmax(found)
-    losses = [-jnp.take_along_axis(each, following[:, None], 1).sum() for each in (found, exact)]
-    return jnp.stack([(jnp.exp(exact) * (exact - found)).sum(), (exact.argmax(-1) == found.argmax(-1)).sum(), *losses])
+    loss = -jnp.take_along_axis(found, following[:, None], 1).sum()
+    return jnp.stack([(jnp.exp(exact) * (exact - found)).sum(), (exact.argmax(-1) == found.argmax(-1)).sum(), loss])

@@ -21,6 +21,7 @@ from jaxq.ops.quantize import quantize
 
 HELD_OUT = 8  # At most this many windows are kept for scoring.
 _CHARACTERS_PER_TOKEN = 16  # Ordinary text has about four.
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _COMMON_TOKENS = 20, 8000  # In the usual tokenizers the first ids are special, and the next are the most frequent.
 
 
@@ -58,7 +59,7 @@ def write_windows(checkpoint: Checkpoint, tokenizer: Tokenizer, count: int, leng
     model, start, memory = checkpoint.model, tokenizer.start, _memory()
     item_bytes = jnp.dtype(generation.float_type()).itemsize
     shrink = _shrinker(sum(map(math.prod, model.shapes().values())), item_bytes, memory)
-    loaded = generation.load(checkpoint, shrink, stacks=False)
+    loaded = generation.load(checkpoint, shrink, joins_layers=False)
     cache_bytes = 2 * model.layers * model.kv_heads * length * model.head_size * item_bytes
     rounds = math.ceil(count * cache_bytes / (memory / 8))
     batch = math.ceil(count / min(rounds, count))
@@ -84,9 +85,12 @@ def _sample(seed: int, logits: jax.Array, position: int) -> jax.Array:
 
 
 def _memory() -> int:
-    """The bytes that all devices hold together. A CPU's devices share the machine's memory."""
-    limits = [(device.memory_stats() or {}).get("bytes_limit", 0) for device in jax.local_devices()]
-    return sum(limits) if all(limits) else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    """The bytes that all devices hold together. A CPU's devices share the memory of the machine or its container."""
+    if all(limits := [(device.memory_stats() or {}).get("bytes_limit", 0) for device in jax.local_devices()]):
+        return sum(limits)
+    machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    container = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else "max"
+    return machine if container == "max" else min(machine, int(container))
 
 
 def _shrinker(weights: int, item_bytes: int, memory: int) -> Any:

@@ -30,7 +30,7 @@ from jaxq.runtime.parts import as_qmodel
 
 
 def rules_for_size(
-    model: PreparedModel, params: Partitioned, qstate: Any, call: Partitioned, max_bytes: float
+    model: PreparedModel, params: Partitioned, qstate: Any, call: Partitioned, max_bytes: float, splits_stacks: bool
 ) -> list[tuple[str, Recipe]]:
     qmodel = as_qmodel(model, convert(params, qstate, Folding.of(model, params, qstate)))
     if (size := size_of(qmodel)) > max_bytes:
@@ -52,8 +52,8 @@ def rules_for_size(
     for site, slope in zip(sites, slopes):
         q, own = qmodel["params"][site.view.path], floats[site.view.path]
         harm = np.nan_to_num(np.square(np.float64(slope * (dequantize(q).reshape(own.shape) - own))))
-        options[site], names[site] = _options(site, harm, q.nbytes)
-    chosen = spend(int(min(max_bytes, 2**62)) - size, options)
+        options[site], names[site] = _options(site, harm, q.nbytes, splits_stacks)
+    chosen = spend(max_bytes - size, options)
     return [
         (name, dataclasses.replace(site.recipe, weights=Spec(qint8), rules=()))
         for site, index in chosen.items()
@@ -61,7 +61,7 @@ def rules_for_size(
     ]
 
 
-def _options(site: Site, harm: np.ndarray, own_bytes: int) -> tuple[list[Width], list[list[str]]]:
+def _options(site: Site, harm: np.ndarray, own_bytes: int, splits_stacks: bool) -> tuple[list[Width], list[list[str]]]:
     """The ways to store a weight, and the globs of each. A layer with its own rule is stored beside its stack."""
     inputs, layers = site.weight.fan_in, site.layers.indices() if site.layers.stack else []
 
@@ -69,7 +69,7 @@ def _options(site: Site, harm: np.ndarray, own_bytes: int) -> tuple[list[Width],
         return count + 4 * (count // inputs + len(site.transforms) * inputs * stack) + 16
 
     whole = Width(as_int8(harm.size, len(layers) or 1), 0)
-    by_layer = sorted(((site.view.at(harm, layer).sum(), layer) for layer in layers), reverse=True)
+    by_layer = sorted(((site.view.at(harm, layer).sum(), layer) for layer in layers if splits_stacks), reverse=True)
     widths, names = [Width(own_bytes, harm.sum())], [list[str]()]
     for gain, layer in by_layer:
         if (size := widths[-1].bytes + as_int8(math.prod(site.weight.shape), 1)) < whole.bytes:

@@ -60,7 +60,7 @@ def search(
     start = tried(*own)
     recipes = [_with_weights(model.recipe, program, dict.fromkeys(start, spec)) for spec in wider]
     options = [tried(*converted(prepare_model(model.example.fn, recipe, params, calls[0]))) for recipe in recipes]
-    return _with_weights(model.recipe, program, _spend(int(min(max_bytes, 2**62)) - size, start, options))
+    return _with_weights(model.recipe, program, _spend(max_bytes - size, start, options))
 
 
 def _trials(sites: Sequence[Site], sizes: Mapping[str, int], reports: Sequence[Report]) -> dict[str, Trial]:
@@ -77,7 +77,7 @@ def _trials(sites: Sequence[Site], sizes: Mapping[str, int], reports: Sequence[R
     return {path: Trial(specs[path], sizes[path], *np.clip(found, -1e30, 1e30).sum(0)) for path, found in harms.items()}
 
 
-def _spend(room: int, start: Mapping[str, Trial], wider: Sequence[Mapping[str, Trial]]) -> dict[str, Spec]:
+def _spend(room: float, start: Mapping[str, Trial], wider: Sequence[Mapping[str, Trial]]) -> dict[str, Spec]:
     """Chooses the weights to raise, given `room` more bytes. Each step takes the most gain per byte that still fits.
 
     Gain is measured by the metric. The noise breaks ties, which are common with a metric such as a count of right

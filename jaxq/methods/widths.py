@@ -13,7 +13,7 @@ class Width(NamedTuple):
     harm: float
 
 
-def spend(room: int, options: Mapping[K, Sequence[Width]]) -> dict[K, int]:
+def spend(room: float, options: Mapping[K, Sequence[Width]]) -> dict[K, int]:
     """Choose an index among each key's options, given `room` more bytes than their first ones take.
 
     Each step takes the most gain for its bytes that still fits.

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 from jax.typing import ArrayLike
 
 from jaxq.core import checks
@@ -140,11 +141,15 @@ def _relu(q: QTensor) -> QTensor:
     return assemble(jnp.clip(codes, floor, ceiling), grid, jax.nn.relu(real(q)))
 
 
+def clamp(low: Array, high: Array, x: Array) -> Array:
+    """A value exactly on a bound gets no gradient, as with relu at zero."""
+    return jnp.where(x <= low, low, jnp.where(x >= high, high, x))
+
+
 @compiled
 def _hardtanh(q: QTensor, low: Any, high: Any) -> QTensor:
     x, grid, low, high = real(q), kept_grid(q), real(low), real(high)
-    # A value exactly on a bound gets no gradient, as with relu at zero.
-    float_reference = jnp.where(x <= low, low, jnp.where(x >= high, high, x))
+    float_reference = clamp(low, high, x)
     # Float codes are not ordered by value, but values already on the grid round to themselves.
     if not q.dtype.is_integer:
         return from_real(float_reference, grid)

@@ -8,11 +8,12 @@ import numpy as np
 from jax import Array, lax
 
 from jaxq.core.arguments import MAX_FLOAT
+from jaxq.core.description import describe_grid
 from jaxq.core.element import element_of
 from jaxq.core.granularity import Shape
 from jaxq.core.grid import Grid
 from jaxq.core.qparams import QParams, fit
-from jaxq.core.qtensor import QTensor, codes_of, describe_grid, grid_of
+from jaxq.core.qtensor import QTensor, codes_of, grid_of
 from jaxq.core.real import kept_grid, real
 from jaxq.core.rounding import divide, rounding_barrier
 from jaxq.core.sizes import is_symbolic

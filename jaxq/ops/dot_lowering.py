@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxq.core.element import element_of
-from jaxq.core.granularity import Shape, block_sizes
+from jaxq.core.granularity import Shape, block_sizes, on_axes
 from jaxq.core.prepacked import Prepacked
 from jaxq.core.qtensor import (
     QTensor,
@@ -113,6 +113,7 @@ def expanded(x: Any) -> Any:
 
 
 def _beside_codes(q: QTensor) -> QTensor:
+    """The form in which an operand enters a product of two QTensors."""
     q = as_integers(as_plain(q))
     return q if grid_of(q).byte_multipliers else expanded(q)
 
@@ -150,10 +151,8 @@ def _transformed_alike(x: Any, w: Any, x_contracted: Shape, w_contracted: Shape)
     if isinstance(x, QTensor) or varies_elsewhere:
         return x, as_plain(w)
     for each, vector in transforms:
-        lengths = [vector.shape[axis] for axis in w_contracted] + [1] * (x.ndim - len(x_contracted))
-        vector = jnp.moveaxis(
-            vector.transpose(w_contracted + others).reshape(lengths), range(len(x_contracted)), x_contracted
-        )
+        lengths = [vector.shape[axis] for axis in w_contracted]
+        vector = on_axes(vector.transpose(w_contracted + others).reshape(lengths), x_contracted, x.ndim)
         axis = None if each.axis is None else x_contracted[w_contracted.index(each.axis + w.ndim)]
         x = rounding_barrier(each.transform.on_input(widen(x), vector, axis))
     return x, without_transforms(w)

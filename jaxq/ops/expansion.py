@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 from jaxq.calibrate.ranges import finite_range, range_grid
 from jaxq.core import checks
 from jaxq.core.arguments import as_qtensor
+from jaxq.core.description import describe_grid
 from jaxq.core.element import element_of
 from jaxq.core.granularity import Granularity, as_granularity, blocks_from_end
 from jaxq.core.grid import Grid
@@ -17,7 +18,6 @@ from jaxq.core.qtensor import (
     QTensor,
     assemble,
     codes_of,
-    describe_grid,
     grad_carrier_of,
     grid_of,
     transforms_of,

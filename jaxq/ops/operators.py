@@ -4,6 +4,7 @@ from typing import Any
 
 from jaxq.card import card
 from jaxq.core import checks
+from jaxq.core.description import describe_tensor
 from jaxq.core.qtensor import QTensor
 from jaxq.ops import arithmetic, extremes, indexing, matmul, shape, writes
 
@@ -47,6 +48,7 @@ _METHODS = {
     "at": property(
         writes.At, doc="`q.at[index].set(values)` writes floats or a QTensor, as `dynamic_update_slice` does."
     ),
+    "__repr__": describe_tensor,
     "_repr_html_": card,
     "__getitem__": indexing.getitem,
     "__neg__": arithmetic.negative,

@@ -64,6 +64,11 @@ class ActivationGrid:
         return self.spec, self.stored_shape, self.layers.skipped, self.is_shared, self.of_softmax
 
 
+def numbered(name: str, use: int) -> str:
+    """The name of a site that is the `use`-th to want `name`, counted from 1. Stored models have these as keys."""
+    return name if use == 1 else f"{name}#{use}"
+
+
 def row_name(name: str, layer: Shape) -> str:
     """Names one layer of a stack, as the report and rules do. A site for a single layer has that name already."""
     return name if not layer or name.endswith(str(list(layer))) else f"{name}{list(layer)}"

@@ -15,7 +15,7 @@ from jaxq.graph.moves import View
 from jaxq.graph.nodes import Graph, Node, Opaque, Product, Scan, Value, While
 from jaxq.graph.origins import Computed, Origin
 from jaxq.graph.uses import Uses
-from jaxq.planning.activation_grids import Layers, row_name
+from jaxq.planning.activation_grids import Layers, numbered, row_name
 from jaxq.planning.context import Context
 from jaxq.planning.reasons import InFloat, Reason
 from jaxq.planning.recipe import Recipe, for_prequantized, matches, rule_for
@@ -87,7 +87,7 @@ class _Assigner:
 
     def named(self, base: str) -> str:
         self.name_counts[base] += 1
-        return base if self.name_counts[base] == 1 else f"{base}#{self.name_counts[base]}"
+        return numbered(base, self.name_counts[base])
 
     def likeness_to_weight(self, product: Node, side: int) -> tuple[int, ...]:
         """Returns a sort key. Of a product's two operands, the one with the larger key is taken as the weight."""

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxq.calibrate.spec import Spec
-from jaxq.core.granularity import Granularity, Shape
-from jaxq.graph.moves import View
+from jaxq.core.granularity import Granularity, Shape, on_axes
+from jaxq.graph.moves import Move, View
 from jaxq.graph.nodes import Product
 from jaxq.ops.shape import reshaped_granularity
 
@@ -51,8 +51,7 @@ class Roles(NamedTuple):
 
     def on_contracted(self, vector: Array) -> Array:
         """Reshapes a vector with an entry for each contracted value so that it broadcasts against the operand."""
-        lengths = [self.shape[axis] for axis in self.contracted] + [1] * (len(self.shape) - len(self.contracted))
-        return jnp.moveaxis(vector.reshape(lengths), range(len(self.contracted)), self.contracted)
+        return on_axes(vector.reshape([self.shape[axis] for axis in self.contracted]), self.contracted, len(self.shape))
 
     def block_axes(self) -> list[int]:
         """Lists the choices for a weight's `blocked`. The best is first: its last contracted axis longer than one."""
@@ -153,10 +152,8 @@ class InputLayout(NamedTuple):
         if self.groups > 1:
             sizes[self.roles.channels[0]] = shape[self.roles.channels[0]] // self.groups
         for position, move in reversed(list(enumerate(self.view.moves))):
-            if move.kind == "scan":
-                sizes = {0: 1} | {axis + 1: size for axis, size in sizes.items()}
-            elif move.kind == "transpose":
-                sizes = {move.detail[axis]: size for axis, size in sizes.items()}
+            if move.kind in ("scan", "transpose"):
+                sizes = _sizes_before(move, sizes)
             elif move.kind == "slice":
                 for axis, (kept, n) in enumerate(zip(move.detail, move.before)):
                     if kept != range(n):
@@ -167,6 +164,13 @@ class InputLayout(NamedTuple):
                 sizes = _reshaped_runs(sizes, shape, move.before)
             shape = move.before
         return sizes if shape == stored_shape else _reshaped_runs(sizes, shape, stored_shape)
+
+
+def _sizes_before(move: Move, sizes: dict[int, int]) -> dict[int, int]:
+    """Carries the sizes of groups, by axis, back through a scan or a transpose."""
+    if move.kind == "scan":
+        return {0: 1} | {axis + 1: size for axis, size in sizes.items()}
+    return {move.detail[axis]: size for axis, size in sizes.items()}
 
 
 def _reshaped_runs(sizes: dict[int, int], shape: Shape, new_shape: Shape) -> dict[int, int]:
@@ -182,10 +186,8 @@ def stored_layout(view: View, shape: Shape, granularity: Granularity) -> tuple[S
     """
     for position, move in reversed(list(enumerate(view.moves))):
         sizes = group_sizes(granularity)
-        if move.kind == "scan":
-            sizes = {0: 1} | {axis + 1: size for axis, size in sizes.items()}
-        elif move.kind == "transpose":
-            sizes = {move.detail[axis]: size for axis, size in sizes.items()}
+        if move.kind in ("scan", "transpose"):
+            sizes = _sizes_before(move, sizes)
         elif move.kind != "reshape":  # A layer that is picked from a stack has scales of its own.
             sizes |= {axis: 1 for axis, n in enumerate(move.after) if n == 1}
         elif (earlier := reshaped_granularity(move.after, *granularity.layout(move.after), move.before)) is not None:

@@ -13,7 +13,7 @@ from jaxq.graph.moves import View
 from jaxq.graph.nodes import CondOnCounters, Graph, Lookup, Node, Pick, Product, Value
 from jaxq.graph.origins import Origin
 from jaxq.graph.uses import Uses
-from jaxq.planning.activation_grids import Layers
+from jaxq.planning.activation_grids import Layers, numbered
 from jaxq.planning.recipe import Recipe, matches
 
 _ONE_LAYER = re.compile(r"(.+)\[(\d+(?:, ?\d+)*)\]")
@@ -57,7 +57,7 @@ def layer_globs(recipe: Recipe, graph: Graph, origins: Mapping[Value, Origin]) -
         origins[x] for node in graph.walk() if isinstance(node, Product | Lookup) for x in node.inputs if x in origins
     ]
     uses = collections.Counter(origin.path if isinstance(origin, View) else origin.paths[0] for origin in read)
-    names = [(f"{path}#{use + 1}" if use else path, path) for path, count in uses.items() for use in range(count)]
+    names = [(numbered(path, use + 1), path) for path, count in uses.items() for use in range(count)]
     return {glob: as_layer_glob(glob) for glob in found if not any(matches(glob, *name) for name in names)}
 
 
@@ -76,10 +76,9 @@ def choice(product: Node, layers: Layers, regions: Mapping[Shape, Graph], **deci
 
 def as_multiplied(stored: Value, operand: Value, uses: Uses) -> Graph:
     """Repeats, on a separate layer, the casts and `stop_gradient`s that lie between its stack and `operand`."""
-    between: list[Node] = []
-    while (node := uses.makers.get(operand)) or operand in uses.outside:
-        between += [node] if node and node.name in ("convert_element_type", "stop_gradient", "pvary") else []
-        operand = node.inputs[0] if node else uses.outside[operand]
+    between = [
+        node for node in uses.leading_to(operand) if node.name in ("convert_element_type", "stop_gradient", "pvary")
+    ]
     nodes, value = [], stored
     for node in reversed(between):
         result = Value(stored.aval.update(dtype=node.outputs[0].dtype))

@@ -13,6 +13,7 @@ from jaxq.core.granularity import Shape
 from jaxq.graph.moves import View
 from jaxq.graph.nodes import Alias, Graph, Node, Product, Value
 from jaxq.graph.origins import Computed, Origin
+from jaxq.ops.dot_lowering import result_sources
 from jaxq.planning.activation_grids import ActivationGrid, Layers
 from jaxq.planning.reasons import InFloat
 from jaxq.planning.recipe import Recipe
@@ -83,10 +84,8 @@ class Site:
         numbers, weight = self.product.params["dimension_numbers"], self.weight
         if self.product.name != "dot_general":
             return {numbers.out_spec[1]: weight.channels[0]}
-        batch = tuple(numbers[1][self.side])
-        free = [axis for axis in weight.channels if axis not in batch]
-        first = len(self.product.outputs[0].shape) - len(free) if self.side else len(batch)
-        return dict(enumerate(batch)) | dict(enumerate(free, first))
+        sources = result_sources(numbers, *(len(x.shape) for x in self.product.inputs))
+        return {place: axis for place, each in enumerate(sources) for side, axis in each if side == self.side}
 
     def operands(self, weight: Any, x: Any) -> tuple[Any, Any]:
         return (x, weight) if self.side else (weight, x)

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from jaxq.graph.moves import View
 from jaxq.graph.nodes import Graph, Node, Value
 from jaxq.graph.origins import Origin
+from jaxq.ops.dot_lowering import result_sources
 from jaxq.planning.context import Context
 from jaxq.planning.recipe import rule_for
 
@@ -44,13 +45,8 @@ def _unfused(product: Node, makers: Mapping[Value, Node], origins: Mapping[Value
 
 def _result_axis(product: Node, side: int, axis: int) -> int | None:
     """Where an operand's axis lands in the result, unless it is contracted or is a batch axis."""
-    contracted, batch = product.params["dimension_numbers"]
-    free = [
-        [a for a in range(len(x.shape)) if a not in (*contracted[i], *batch[i])] for i, x in enumerate(product.inputs)
-    ]
-    if axis not in free[side]:
-        return None
-    return len(batch[0]) + (len(free[0]) if side else 0) + free[side].index(axis)
+    sources = result_sources(product.params["dimension_numbers"], *(len(x.shape) for x in product.inputs))
+    return sources.index([(side, axis)]) if [(side, axis)] in sources else None
 
 
 def _product_per_part(product: Node, side: int, joined: Node, casts: list[Node], axis: int) -> list[Node]:

@@ -97,7 +97,7 @@ def _per_layer(scale: Array, layout: FoldLayout) -> Array:
 
 
 @compiled
-def least_scale(
+def scale_for_biases(
     needs: list[tuple[Array, Array]], *, layouts: tuple[FoldLayout, ...], shape: Shape, weight: Weight
 ) -> Array:
     """Returns the weight's least scales on which its sites' biases fit in int32.

@@ -39,8 +39,8 @@ def for_qstate(model: PreparedModel, qstate: Any) -> PreparedModel:
 def _check_calibrated_in_training(model: PreparedModel, fitted: PreparedModel, qstate: Any) -> None:
     """Refuses the scales of folded weights for a plan whose batch norms are in training, which cannot undo the fold.
 
-    A `qstate` that rounds ahead of such a norm is accepted. It is told apart by its grids after the norm, without
-    which the products there would get floats.
+    A `qstate` with a grid between the product and the norm is valid. One that was made with the norm folded has no
+    grid after the norm, so fitting would make later products read floats. That is the case refused here.
     """
     entries, flow = qstate.get("weights", {}), model.program.flow
     unmarked = [path for path in sorted(flow.normalized_weights() & entries.keys()) if UNFOLDED not in entries[path]]

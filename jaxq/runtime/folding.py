@@ -13,7 +13,7 @@ from jaxq.planning.integer.ops import FoldLayout, bias_key
 from jaxq.planning.prepared import PreparedModel
 from jaxq.planning.sites import transforms_of_sites
 from jaxq.runtime import following
-from jaxq.runtime.batch_norms import FoldVectors, fold_vectors, integer_bias, least_scale
+from jaxq.runtime.batch_norms import FoldVectors, fold_vectors, integer_bias, scale_for_biases
 from jaxq.runtime.qstate import UNFOLDED, Entry, folded_entry
 from jaxq.runtime.transform_vectors import SiteVectors, vectors_of
 from jaxq.runtime.weight_maps import ChannelVectors, WeightMap, WeightTransform
@@ -53,14 +53,14 @@ class Folding:
 
     def entry(self, path: str, entry: Entry, activations: Mapping[str, QParams]) -> Entry:
         """A weight's entry of `qstate`, after folding, with the least scale on which its biases fit in int32."""
-        entry = following.opened(entry, self.model.weights[path].spec)
+        entry = following.with_follows_key(entry, self.model.weights[path].spec)
         if UNFOLDED in entry and (factors := self.weight_map(path).folded).layouts:
             entry = folded_entry(entry, factors, shape=self.model.avals[path].shape, weight=self.model.weights[path])
         if not (sites := {name: layout for name, layout in self._layouts[path].items() if layout.input_grid}):
             return entry
         needs = [(self.folds[name][1], activations[str(layout.input_grid)].scale) for name, layout in sites.items()]
         layouts, shape = tuple(layout.unnamed() for layout in sites.values()), self.model.avals[path].shape
-        least = least_scale(needs, layouts=layouts, shape=shape, weight=self.model.weights[path])
+        least = scale_for_biases(needs, layouts=layouts, shape=shape, weight=self.model.weights[path])
         return {**entry, "least_scale": least}
 
     def biases(self, weights: Mapping[str, Any], activations: Mapping[str, QParams]) -> dict[str, Any]:

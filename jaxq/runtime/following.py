@@ -22,7 +22,7 @@ from jaxq.core.qtype import binary
 from jaxq.core.rounding import divide
 from jaxq.planning.roles import Weight
 
-# Once it has been `opened`, an entry has this key, with the value None, if its range follows the weight.
+# `with_follows_key` gives an entry this key, with the value None, if its range follows the weight.
 FOLLOWS = "follows_weight"
 # Evenly spread values fill a range to 0.58, and values that have all stopped at its ends to 0.8 or more.
 _CROWDED = 0.7
@@ -46,7 +46,7 @@ def marked(entry: dict[str, Any], spec: Spec) -> dict[str, Any]:
     return entry | {str(spec.dtype): jnp.ones((), jnp.float32)} if follows(spec) else entry
 
 
-def opened(entry: dict[str, Any], spec: Spec) -> dict[str, Any]:
+def with_follows_key(entry: dict[str, Any], spec: Spec) -> dict[str, Any]:
     """Turns the mark into a key, so that every array of the entry has a value for each scale."""
     return entry if entry.get(str(spec.dtype)) is None else {**entry, str(spec.dtype): None, FOLLOWS: None}
 

@@ -28,7 +28,7 @@ from jaxq.runtime.transform_vectors import vectors_of
 
 
 def infer(model: PreparedModel, call: Partitioned, qmodel: Any, keep_carriers: bool) -> Partitioned:
-    model, parts = opened(model, qmodel)
+    model, parts = fitted_parts(model, qmodel)
     program = trace_converted(model, parts, call)
     return _result(program, _run(program, parts, call), keep_carriers)
 
@@ -63,7 +63,7 @@ def apply(
     return _result(program, [floats.get(*pair) for pair in zip(program.graph.outputs, outputs)], keep_carriers)
 
 
-def opened(model: PreparedModel, qmodel: Any) -> tuple[PreparedModel, Parts]:
+def fitted_parts(model: PreparedModel, qmodel: Any) -> tuple[PreparedModel, Parts]:
     """Migrates and checks `qmodel`, whichever release stored it. Returns the model fitted to it, and its parts."""
     qmodel = migrated(model, qmodel)
     model = fitting.for_qmodel(model, qmodel)

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxq.core.qtensor import QTensor, describe_grid, stored_codes, stored_grid, unflatten_qtensor
+from jaxq.core.description import describe_grid
+from jaxq.core.qtensor import QTensor, stored_codes, stored_grid, unflatten_qtensor
 from jaxq.graph.moves import Move, View
 from jaxq.graph.nodes import (
     Binding,

@@ -13,7 +13,7 @@ from jax import Array, lax
 from jaxq.core.qparams import QParams
 from jaxq.core.qtensor import QTensor, assemble, codes_of, grid_of
 from jaxq.core.real import real
-from jaxq.ops.activations import hardtanh, leaky_relu, relu
+from jaxq.ops.activations import clamp, hardtanh, leaky_relu, relu
 from jaxq.ops.arithmetic import add, add_relu, mul, sub
 from jaxq.ops.concatenate import concatenate, stack
 from jaxq.ops.elementwise import elementwise, softmax
@@ -49,15 +49,8 @@ def clamped(op: IntegerOp, result: Any) -> Any:
 
 def clamp_function(low: float, high: float) -> Callable[[Array], Array]:
     return (
-        jax.nn.relu
-        if (low, high) == (0, math.inf)
-        else jax.tree_util.Partial(_clamp, np.float32(low), np.float32(high))
+        jax.nn.relu if (low, high) == (0, math.inf) else jax.tree_util.Partial(clamp, np.float32(low), np.float32(high))
     )
-
-
-def _clamp(low: Array, high: Array, x: Array) -> Array:
-    """Clamps `x`. Like relu, it has no gradient on a bound."""
-    return jnp.where(x <= low, low, jnp.where(x >= high, high, x))
 
 
 def moved(q: QTensor, move: Callable[[Array], list[Array]]) -> list[QTensor]:

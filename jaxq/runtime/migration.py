@@ -25,7 +25,7 @@ def migrated(model: PreparedModel, qmodel: Any) -> dict[str, Any]:
 def _with_whole_qtensors(model: PreparedModel, stored: Mapping[str, Any]) -> dict[str, Any]:
     """Returns each QTensor of `params` as this plan holds it: whole, or as leaves such as `w/int_repr`.
 
-    In files written up to commit 98e2686, the type of the tensor's scales decided between the two.
+    Up to format version 2, the type of the tensor's scales decided between the two.
     """
     arrays = dict(stored)
     with carriers_are_leaves(False):
@@ -41,7 +41,7 @@ def _with_whole_qtensors(model: PreparedModel, stored: Mapping[str, Any]) -> dic
 def _with_carried_smoothing(model: PreparedModel, stored: Mapping[str, Any]) -> dict[str, Any]:
     """Moves each site's smoothing vector into its weight's QTensor.
 
-    Files written up to commit 98e2686 hold it as an array beside the weight, under `<site>/smoothing`.
+    Files of format versions 1 and 2 hold it as an array beside the weight, under `<site>/smoothing`.
     """
     arrays = dict(stored)
     for path, sites in model.transformed.items():

@@ -1,4 +1,4 @@
-"""The driver goes a layer at a time: it fetches weights when it gets there, and never gathers a stack."""
+"""The driver goes a layer at a time: it reads weights when it gets there, and never gathers a stack."""
 
 import weakref
 
@@ -12,10 +12,9 @@ import jaxq
 from jaxq.collect.batches import call_of
 from jaxq.collect.driver import Driver, Version
 from jaxq.collect.statistic import Request
-from jaxq.collect.weight_sources import OnDemand
+from jaxq.collect.weight_sources import WeightSource
 from jaxq.graph.trees import partition
 from jaxq.methods import smoothing
-from jaxq.methods.calibration.method import calibrate
 from jaxq.methods.gptq import method as gptq
 from jaxq.methods.input_moments import InputMoments
 from jaxq.plan import prepared_call
@@ -41,13 +40,14 @@ def prepared(recipe):
 def test_each_layer_is_fetched_once_when_it_is_reached_and_then_dropped():
     (_, prepared_model, calls), fetched, alive = prepared(jaxq.Recipe()), [], []
 
-    def fetch(path, layer):
-        assert sum(array() is not None for array in alive) <= 1
-        fetched.append((path, layer))
-        alive.append(weakref.ref(array := jnp.asarray(PARAMS[path][layer])))
-        return array
+    class Recording(WeightSource):
+        def read(self, path, layer=()):
+            assert sum(array() is not None for array in alive) <= 1
+            fetched.append((path, layer))
+            alive.append(weakref.ref(array := jnp.asarray(PARAMS[path][layer])))
+            return array
 
-    driver = Driver(prepared_model, SHAPES, calls, [Version(OnDemand(prepared_model, fetch))], by_layer=True)
+    driver = Driver(prepared_model, SHAPES, calls, [Version(Recording({}))], by_layer=True)
     (moments,) = driver.collect("", Request(InputMoments(frozenset(PARAMS))))
     assert fetched == [*((path, (i,)) for i in range(3) for path in ("up", "down")), ("head", ())]
     x = np.concatenate(BATCHES)
@@ -55,15 +55,6 @@ def test_each_layer_is_fetched_once_when_it_is_reached_and_then_dropped():
         np.testing.assert_allclose(moments["up"].energy[i], (x**2).sum(0), rtol=1e-5)
         x = x + np.tanh(x @ PARAMS["up"][i]) @ PARAMS["down"][i]
     np.testing.assert_allclose(moments["head"].largest, abs(x).max(0), rtol=1e-5)
-
-
-@pytest.mark.slow
-def test_calibrating_on_demand_gives_what_calibrating_in_memory_does():
-    weights = jaxq.Spec(jaxq.qint8, method="weighted")
-    plan, prepared_model, calls = prepared(jaxq.Recipe(weights, smooth=0.5, rules=[("down[1]", jaxq.Recipe())]))
-    source = OnDemand(prepared_model, lambda path, layer: PARAMS[path][layer])
-    found = calibrate(prepared_model, SHAPES, calls, source).qstate
-    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), found, plan.calibrate(PARAMS, BATCHES))
 
 
 @pytest.mark.slow

@@ -191,6 +191,32 @@ def test_a_config_is_refused_in_one_line_before_any_weights_are_read(changes, ca
     assert line.startswith("jaxq: error: ") and cause in line and list(tmp_path.iterdir()) == [source]
 
 
+@pytest.mark.slow
+def test_a_second_run_keeps_an_edited_template_and_names_an_abandoned_draft(source, tmp_path, monkeypatch):
+    (target := tmp_path / "out").mkdir()
+    monkeypatch.chdir(target)
+    (tmp_path / "out.unfinished-0123456789").mkdir()
+    with pytest.warns(jaxq.QuantizationWarning, match="unfinished-0123456789 is left from a run"):
+        quantize(source, ".", scheme="w8a16")
+    (tmp_path / "out.unfinished-0123456789").rmdir()
+    quantize(source, target, scheme="w8a16")
+    (template := target / "chat_template.jinja").write_text("mine")
+    with pytest.raises(FileExistsError, match=r"chat_template\.jinja"):
+        quantize(source, target, scheme="w8a16")
+    assert template.read_text() == "mine"
+
+
+@pytest.mark.slow
+def test_chat_takes_quantized_activations_beside_a_quantized_embedding(source, tmp_path):
+    tensors = jaxq.hf.load(source)
+    tensors.setdefault("lm_head.weight", tensors["model.embed_tokens.weight"])
+    tensors |= {name: jaxq.quantize(x, axis=0) for name, x in tensors.items() if "_proj" in name or "embed" in name}
+    with pytest.warns(jaxq.QuantizationWarning, match="vLLM"):
+        config = config_of(source) | {"tie_word_embeddings": False}
+        jaxq.hf.save(source, tensors, config, activations=jaxq.Spec(jaxq.qint8, dynamic=True), overwrite=True)
+    assert "".join(jaxq.hf.chat(source, "Why?", tokens=4))
+
+
 def test_other_bad_requests_name_their_cause_and_change_nothing(source, tmp_path):
     other, text = tiny.write_model(tmp_path / "other"), tmp_path / "text"
     (kept := tmp_path / "kept.gguf").write_text("mine")

@@ -196,6 +196,21 @@ def test_the_one_call_does_what_the_recipe_and_the_target_say(tmp_path):
 
 
 @slow
+def test_what_the_one_call_makes_for_hf_can_be_saved(tmp_path):
+    def model(p, tokens):
+        return stacked(p["layers"], p["table"][tokens]) @ p["table"].T
+
+    params = {"layers": stack_with_a_loud_layer(), "table": normal(2, 50, 64)}
+    stored = jaxq.quantize_language_model(model, params, [np.arange(50)], target="hf", max_bytes=75_000)[1]["params"]
+    assert stored.keys() == {"table", "layers/up", "layers/down", "layers/gain"}
+    tensors = {
+        "model.embed_tokens.weight": stored["table"],
+        "model.layers.0.mlp.up_proj.weight": stored["layers/up"][0].T,
+    }
+    jaxq.hf.save(tmp_path, tensors, {"tie_word_embeddings": True})
+
+
+@slow
 def test_the_one_call_spends_a_size_on_the_layer_that_matters():
     params, x = stack_with_a_loud_layer(), normal(2, 256, 64)
 

@@ -64,6 +64,8 @@ class Recorder(QDQ):
     def quantize_dynamic(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise Unsupported("an encodings file holds fixed grids. Calibrate the activations, with dynamic=False.")
 
+    quantize_by_own_range = quantize_dynamic
+
     def dequantize(self, b: Writer, q: Any, fusable: bool = True) -> Tensor:
         return q.codes
 

@@ -20,6 +20,11 @@ def is_embedding(layer: str) -> bool:
     return is_token_embedding(layer) or layer.rpartition(".")[2].startswith(starts)
 
 
+def names_an_embedding(target: str) -> bool:
+    """Whether a config's target, which is a class, a layer or a pattern, is for embeddings."""
+    return target == "Embedding" or is_embedding(re.split(r"\W+", target.rstrip("$"))[-1])
+
+
 def matrix_layers(tensors: Mapping[str, Any]) -> list[str]:
     """The layers whose weight is a matrix, quantized or not."""
     return [name.removesuffix(".weight") for name, x in tensors.items() if name.endswith(".weight") and x.ndim == 2]

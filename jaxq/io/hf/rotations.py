@@ -11,7 +11,7 @@ from jaxq.core.transforms import Carried
 from jaxq.io.fields import brief, field, naming, one_of, pattern
 from jaxq.io.hf.folder import Stored
 from jaxq.io.hf.layer import FLOATS
-from jaxq.io.hf.names import is_embedding
+from jaxq.io.hf.names import is_embedding, target, without_wrappers
 from jaxq.io.layouts import on_host
 from jaxq.methods.rotation import ROTATIONS, hadamard
 
@@ -58,11 +58,11 @@ def taken_off(tensors: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Gro
     return stored, groups
 
 
-def as_settings(groups: Mapping[str, Group]) -> dict[str, Any]:
+def as_settings(groups: Mapping[str, Group], config: dict[str, Any]) -> dict[str, Any]:
     """The entry for the quantization settings, or none."""
     schemes = {}
     for group in dict.fromkeys(groups.values()):
-        targets = [layer for layer, own in groups.items() if own == group]
+        targets = [target(layer, config) for layer, own in groups.items() if own == group]
         places = [{"location": "input", "inverse": False}, {"location": "weight_input", "inverse": True}]
         schemes[group.name] = {"type": group.kind, "head_dim": group.size}
         schemes[group.name]["apply"] = [{"targets": targets, "ignore": [], **place} for place in places]
@@ -76,10 +76,10 @@ class AtRunTime(NamedTuple):
     ignored: list[str]
 
     def has(self, layer: str) -> bool:
-        def matches(target: str) -> bool:
-            if target.startswith("re:"):
-                return bool(re.match(pattern(target[3:]), layer))
-            return target == layer or (target == "Linear" and not is_embedding(layer))
+        def matches(name: str) -> bool:
+            if name.startswith("re:"):
+                return bool(re.match(pattern(name[3:]), layer))
+            return without_wrappers(name) == without_wrappers(layer) or (name == "Linear" and not is_embedding(layer))
 
         return any(map(matches, self.targets)) and not any(map(matches, self.ignored))
 

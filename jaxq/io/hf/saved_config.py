@@ -54,7 +54,7 @@ def saved_config(
     }
     if rotated:
         warn("transformers does not rotate a layer's input, so it will run this checkpoint wrongly. vLLM does.")
-    return plain | {"quantization_config": settings | cache | rotations.as_settings(rotated)}
+    return plain | {"quantization_config": settings | cache | rotations.as_settings(rotated, plain)}
 
 
 def _groups(settings: dict[str, Any]) -> dict[str, Any]:

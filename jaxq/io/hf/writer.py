@@ -57,13 +57,21 @@ def write_checkpoint(
     shards, places, size = _in_shards(tensors, shard_bytes), dict[str, str](), 0
     with replacing_files(folder, is_replaced, entries=(INDEX, SINGLE_FILE)) as draft:
         for number, names in enumerate(progress(shards, "Saving"), 1):
-            file = SINGLE_FILE if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
+            file = SINGLE_FILE if len(shards) == 1 else shard_name(number, len(shards))
             sizes = write_shard(draft / file, {name: tensors[name] for name in names}, schemes, kind, folder / file)
             places |= dict.fromkeys(sizes, file)
             size += sum(sizes.values())
         if len(shards) > 1:
-            write_json(draft / INDEX, {"metadata": {"total_size": size}, "weight_map": places})
+            write_index(draft, places, size)
         write_json(draft / CONFIG, settings)
+
+
+def shard_name(number: int, count: int) -> str:
+    return f"model-{number:05}-of-{count:05}.safetensors"
+
+
+def write_index(folder: Path, places: Mapping[str, str], size: int) -> None:
+    write_json(folder / INDEX, {"metadata": {"total_size": size}, "weight_map": places})
 
 
 def write_shard(

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxq.io.atomic import replacing
+from jaxq.io.bitstream import to_stream
 from jaxq.io.litert.model import Model
 from jaxq.io.litert.writer import Buffer, Operator
 
@@ -87,8 +88,7 @@ def _serialized(model: Model) -> bytes:
 def _content(x: Buffer) -> bytes:
     if x.data is None or not x.is_packed:
         return b"" if x.data is None else x.data.astype(x.dtype.newbyteorder("<")).tobytes()
-    nibbles = np.pad(x.data.ravel(), (0, x.data.size % 2)).view(np.uint8)
-    return (nibbles[::2] & 15 | nibbles[1::2] << 4).tobytes()
+    return to_stream(x.data, 4).tobytes()
 
 
 def _tensor(x: Buffer, name: str, buffer: int) -> Any:

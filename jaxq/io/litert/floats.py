@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -14,6 +13,7 @@ from jaxq.graph.nodes import Layer, Node
 from jaxq.graph.numpy_probe import summed_axes
 from jaxq.io.litert import windows
 from jaxq.io.litert.writer import Scales, Writer, along_last_axis, elementwise, reduced
+from jaxq.io.lowering import formulas
 from jaxq.io.lowering.back_end import Unsupported
 from jaxq.io.lowering.layout import broadcast_in_dim, reshape, value
 from jaxq.io.lowering.tensor import FLOAT, Tensor, array_of, computed_as, constant, scalar, untranspose, wrap
@@ -37,22 +37,10 @@ _COMPARISONS = {
     "gt": "GREATER",
     "ge": "GREATER_EQUAL",
 }
-_FORMULAS: dict[str, Callable[..., Any]] = {
-    "clamp": lambda low, x, high: jnp.minimum(jnp.maximum(x, low), high),
-    "is_finite": lambda x: abs(x) < np.inf,
-    # The quotient makes up for the digits that a sum with one loses (Goldberg, 1991).
-    "log1p": lambda x: jnp.where((1 + x == 1) | (x == np.inf), x, jnp.log(1 + x) * (x / ((1 + x) - 1))),
-    "expm1": lambda x: jnp.tanh(x / 2) * (jnp.exp(x) + 1),
-}
 
 
 def cast(b: Writer, x: Tensor, dtype: Any) -> Tensor:
     return x if x.dtype == computed_as(dtype) else elementwise(b, "CAST", x, dtype=computed_as(np.dtype(dtype)))
-
-
-def _integer_pow(b: Writer, node: Node, x: Tensor) -> Tensor:
-    power = node.params["y"]
-    return b.call(lambda x: math.prod([x if power > 0 else 1 / x] * abs(power), start=jnp.ones_like(x)), x)
 
 
 def _select(b: Writer, node: Node, which: Tensor, *cases: Tensor) -> Tensor:
@@ -158,9 +146,9 @@ def _named(op: str, dtype: Any, b: Writer, node: Node, *xs: Tensor) -> Tensor:
 ELEMENTWISE: dict[str, Callable[..., Any]] = {
     **{name: functools.partial(_named, op, None) for name, op in _SAME_TYPE.items()},
     **{name: functools.partial(_named, op, np.bool_) for name, op in _COMPARISONS.items()},
-    **dict.fromkeys(_FORMULAS, lambda b, node, *xs: b.call(_FORMULAS[node.name], *xs)),
-    "convert_element_type": lambda b, node, x: cast(b, x, node.outputs[0].dtype),
-    "integer_pow": _integer_pow,
+    **dict.fromkeys(formulas.FORMULAS, lambda b, node, *xs: b.call(formulas.FORMULAS[node.name], *xs)),
+    "convert_element_type": functools.partial(formulas.convert, cast),
+    "integer_pow": formulas.integer_pow,
     "select_n": _select,
 }
 # These keep the grid of their first operand, so they serve codes too.

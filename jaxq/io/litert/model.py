@@ -66,7 +66,7 @@ def to_litert(
             "Recipe(full_integer=True, target='litert'), and calibrate again."
         )
     with carriers_are_leaves(True), without_scan3():
-        model, parts = inference.opened(model, qmodel)
+        model, parts = inference.fitted_parts(model, qmodel)
         program = inference.trace_converted(model, parts, call)
     if any(is_symbolic(*argument.shape) for argument in program.arguments):
         raise ValueError("A LiteRT file has fixed shapes. Pass an example of the size that it is to run on.")

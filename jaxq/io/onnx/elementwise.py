@@ -12,7 +12,8 @@ from jax import Array, lax
 
 from jaxq.core.sizes import is_symbolic
 from jaxq.graph.nodes import Node
-from jaxq.io.lowering.tensor import Tensor, computed_as, scalar
+from jaxq.io.lowering import formulas
+from jaxq.io.lowering.tensor import Tensor, scalar
 from jaxq.io.onnx.writer import Writer, cast, elementwise, widened
 
 _SAME_NAME = (
@@ -105,33 +106,6 @@ def _round(b: Writer, node: Node, x: Tensor) -> Tensor:
     return elementwise(b, "Round", x) if to_even else b.call(away_from_zero, x)
 
 
-def _convert(b: Writer, node: Node, x: Tensor) -> Tensor:
-    dtype = computed_as(node.outputs[0].dtype)
-    if x.dtype.kind != "f" or dtype.kind not in "iu":
-        return cast(b, x, dtype)
-    # XLA saturates values that are out of range and converts NaN to zero, while ONNX's Cast leaves both undefined.
-    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
-    beyond = x.dtype.type(high + 1)
-    inside = b.call(lambda x: jnp.where(x < beyond, jnp.maximum(x, float(low)), 0), x)
-    return where(b, b.call(lambda x: x >= beyond, x), scalar(high, dtype), cast(b, inside, dtype))
-
-
-def _integer_pow(b: Writer, node: Node, x: Tensor) -> Tensor:
-    def power(x: Array, n: int) -> Array:
-        if n < 2:
-            return x if n else jnp.ones_like(x)
-        half = power(x, n // 2)
-        return half * half * x if n % 2 else half * half
-
-    n = node.params["y"]
-    return b.call(lambda x: power(x, n) if n >= 0 else 1 / power(x, -n), x)
-
-
-def _log1p(x: Array) -> Array:
-    rounded = 1 + x  # Goldberg's correction below makes up for this rounding.
-    return jnp.where(rounded == 1, x, jnp.log(rounded) * jnp.where(x < 1, x / (rounded - 1), 1))
-
-
 def _logistic(b: Writer, node: Node, x: Tensor) -> Tensor:
     """Prefer a formula to ONNX Runtime's Sigmoid, whose absolute error of about 1e-7 swamps small results."""
     return elementwise(b, "Sigmoid", x) if b.quantizers.keeps_layers else b.call(lambda x: 1 / (1 + jnp.exp(-x)), x)
@@ -169,14 +143,11 @@ def _is_negative(x: Array) -> Array:
 
 
 _FORMULAS: dict[str, Callable[..., Array]] = {
+    **formulas.FORMULAS,
     "atan2": _atan2,
     "cbrt": lambda x: jnp.sign(x) * abs(x) ** (1 / 3),
-    "clamp": lambda low, x, high: jnp.minimum(jnp.maximum(x, low), high),
     "erfc": _erfc,
     "exp2": lambda x: 2.0**x,
-    "expm1": lambda x: jnp.tanh(x / 2) * (jnp.exp(x) + 1),  # Unlike `exp(x) - 1`, this is accurate near zero.
-    "is_finite": lambda x: abs(x) < np.inf,
-    "log1p": _log1p,
     "log2": lambda x: jnp.log(x) / float(np.log(2)),
     "ne": lambda x, y: ~(x == y),
     "one_minus_square": lambda x: (1 - x) * (1 + x),
@@ -193,9 +164,9 @@ OPS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(_COMPARISONS, _compare),
     **dict.fromkeys(["and", "not", "or", "xor"], _logical),
     **{name: functools.partial(_formula, fn) for name, fn in _FORMULAS.items()},
-    "convert_element_type": _convert,
+    "convert_element_type": functools.partial(formulas.convert, cast),
     "div": _divide,
-    "integer_pow": _integer_pow,
+    "integer_pow": formulas.integer_pow,
     "logistic": _logistic,
     "rem": _remainder,
     "round": _round,

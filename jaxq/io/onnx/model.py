@@ -40,7 +40,7 @@ def to_onnx(
     """The ONNX model, and the quantizers that wrote its grids. Each attempt at a translation makes new quantizers."""
     model, call = prepared_call(plan, args, kwargs)
     with carriers_are_leaves(True):
-        model, parts = inference.opened(model, qmodel)
+        model, parts = inference.fitted_parts(model, qmodel)
         trace = functools.partial(inference.trace_converted, model, parts)
         with without_scan3():
             example = trace(call)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from jaxq.io.bitstream import to_stream
 from jaxq.io.lowering.layout import reshape, value
 from jaxq.io.lowering.tensor import FLOAT, broadcast_to, constant, scalar, transpose, wrap
 from jaxq.io.lowering.views import sliced
@@ -151,8 +152,7 @@ def _replace(b: Writer, product: ir.Node, weight: _Weight) -> ir.Value:
 def _packed(codes: np.ndarray, bits: int, multiple: int) -> np.ndarray:
     """Rows of unsigned codes as bytes, with the first code lowest. Each row is padded to a `multiple` of codes."""
     padded = np.pad(codes.astype(np.uint8), [(0, 0), (0, -codes.shape[1] % multiple)])
-    shifted = padded.reshape(len(codes), -1, 8 // bits) << np.arange(0, 8, bits, dtype=np.uint8)
-    return np.bitwise_or.reduce(shifted, -1)
+    return to_stream(padded, bits).reshape(len(codes), -1)
 
 
 def _unpacked(b: Writer, weight: _Weight, packed: ir.Value) -> ir.Value:

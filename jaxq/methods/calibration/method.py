@@ -10,7 +10,7 @@ import numpy as np
 from jaxq.calibrate.range_methods.interface import range_method
 from jaxq.collect.driver import Driver, Version
 from jaxq.collect.statistic import Request
-from jaxq.collect.weight_sources import InMemory, WeightSource
+from jaxq.collect.weight_sources import WeightSource
 from jaxq.core import checks
 from jaxq.core.progress import progress
 from jaxq.core.transforms import TRANSFORMS
@@ -34,24 +34,17 @@ class Calibrated(NamedTuple):
     outliers: dict[str, float]  # These are the ranges that are mostly one outlier, from `find_outliers`.
 
 
-def calibrate(
-    model: PreparedModel, params: Partitioned, calls: Iterable[Partitioned], on_demand: WeightSource | None = None
-) -> Calibrated:
-    """Fits the transforms, observes the activations, and chooses every grid.
-
-    With `on_demand`, the weights come from there a layer at a time, and `params` need only hold their shapes.
-    """
-    weights = on_demand or InMemory(model.arrays(params))
+def calibrate(model: PreparedModel, params: Partitioned, calls: Iterable[Partitioned]) -> Calibrated:
+    """Fits the transforms, observes the activations, and chooses every grid."""
+    weights = WeightSource(model.arrays(params))
     weighted = _weighted_inputs(model)
     methods = [TRANSFORMS[name] for name in transforms_of_sites(list(model.inputs.values()))]
     if (weighted or any(getattr(method, "needs_batches", True) for method in methods)) and not (calls := list(calls)):
         raise ValueError(
-            "batches is empty, but smooth and method='weighted' need the activations. "
+            "batches is empty, but smoothing and the methods 'weighted' and 'signed' need the activations. "
             "Pass at least one tuple of arguments (a generator is read only once)."
         )
-    # A full-integer model also has grids between its weights, so it cannot be cut into stages at the weights.
-    by_layer = on_demand is not None and not model.recipe.full_integer
-    driver = Driver(model, params, calls, [Version(weights)], by_layer)
+    driver = Driver(model, params, calls, [Version(weights)])
     transforms = fit_transforms(Calibration(model, weights, driver))
     folding = Folding.of(model, params, transforms)
 
@@ -63,7 +56,7 @@ def calibrate(
         ),
         Request(ValueExtremes()),
     )
-    unweighted = {} if on_demand else {w: (weights.read(p),) for p, w in model.weights.items() if p not in weighted}
+    unweighted = {w: (weights.read(p),) for p, w in model.weights.items() if p not in weighted}
     with compiling(weight_entry, unweighted):
         observed, moments, extremes = driver.collect("Calibrating", *requests)
     check_observed(model.grids, observed)

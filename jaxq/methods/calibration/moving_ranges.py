@@ -9,7 +9,7 @@ from jax import Array, lax
 from jaxq.calibrate.observers import observed_range
 from jaxq.collect.driver import Driver, Version
 from jaxq.collect.statistic import Request
-from jaxq.collect.weight_sources import InMemory
+from jaxq.collect.weight_sources import WeightSource
 from jaxq.core.element import element_of
 from jaxq.core.qtype import QType
 from jaxq.graph.trees import Partitioned
@@ -36,7 +36,7 @@ def update_ranges(model: PreparedModel, call: Partitioned, params: Partitioned, 
             arrays[path] = nearest(arrays[path], own, weight=weight)
 
     vectors = {name: folding.transforms.get(grid.input_name or "") for name, grid in model.grids.items()}
-    driver = Driver(model, params, [call], [Version(InMemory(lax.stop_gradient(arrays)))])
+    driver = Driver(model, params, [call], [Version(WeightSource(lax.stop_gradient(arrays)))])
     (observed,) = driver.collect("Observing", Request(ActivationRanges(), vectors))
     entries = {}
     for name, grid in model.grids.items():

@@ -12,7 +12,7 @@ from jax import Array
 
 from jaxq.collect.driver import Driver, Stop, Version
 from jaxq.collect.statistic import Request
-from jaxq.collect.weight_sources import InMemory
+from jaxq.collect.weight_sources import WeightSource
 from jaxq.core import checks
 from jaxq.core.granularity import Shape
 from jaxq.core.progress import progress
@@ -62,8 +62,8 @@ def round_weights(
     rounded = floats | {
         path: nearest(floats[path], grid(path), weight=weight) for path, weight in model.weights.items()
     }
-    versions = [Version(InMemory(floats))]
-    versions += [Version(InMemory(rounded), fake_quantizers, Rounding(grids, folding.transforms))] * sequential
+    versions = [Version(WeightSource(floats))]
+    versions += [Version(WeightSource(rounded), fake_quantizers, Rounding(grids, folding.transforms))] * sequential
     by_layer = sequential or _hessian_bytes(model.program) > _HESSIAN_BYTES_AT_ONCE
     driver = Driver(model, params, calls, versions, by_layer, link_skip_connections if sequential else None)
     choices = _SiteSelector(model, driver.programs())

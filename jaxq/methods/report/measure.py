@@ -11,11 +11,12 @@ import numpy as np
 from jax import Array
 
 from jaxq.calibrate.noise import decibels, sqnr
+from jaxq.core.description import describe_grid
 from jaxq.core.devices import replicated
 from jaxq.core.grad_carrier import carriers_are_leaves
 from jaxq.core.jit import compiled
 from jaxq.core.progress import progress
-from jaxq.core.qtensor import QTensor, describe_grid
+from jaxq.core.qtensor import QTensor
 from jaxq.core.rounding import widen
 from jaxq.graph.trees import Partitioned
 from jaxq.methods.report.one_site import NO_SITE, Choice, measured, run_with_one_site

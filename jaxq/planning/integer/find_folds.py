@@ -16,8 +16,8 @@ from jaxq.graph.numpy_probe import ELEMENTWISE
 from jaxq.graph.origins import Origin
 from jaxq.graph.uses import CASTS, RESHAPES, Uses, rearranges
 from jaxq.ops.shape import matching_axes
-from jaxq.planning.integer.file_layout import is_left_out_of_bias
 from jaxq.planning.integer.forms import dropout
+from jaxq.planning.integer.frozen_choices import is_left_out_of_bias
 from jaxq.planning.integer.ops import Fold, FoldLayout, IntegerOp, Step
 from jaxq.planning.sites import Site, SiteProduct
 
@@ -55,11 +55,7 @@ def stops_before_folding(products: Iterable[IntegerOp], uses: Uses) -> dict[Node
 def _stop_gradients(op: IntegerOp, uses: Uses) -> list[Node]:
     """Returns the `stop_gradient` nodes between a parameter and the product whose weight it is."""
     assert op.site is not None
-    found, value = [], op.site.product.inputs[op.site.side]
-    while (node := uses.makers.get(value)) or value in uses.outside:
-        found += [node] if node and node.name == "stop_gradient" else []
-        value = node.inputs[0] if node else uses.outside[value]
-    return found
+    return [node for node in uses.leading_to(op.site.product.inputs[op.site.side]) if node.name == "stop_gradient"]
 
 
 def _product(

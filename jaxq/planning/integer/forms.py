@@ -11,7 +11,7 @@ from jaxq.graph import numpy_probe
 from jaxq.graph.derivatives import has_own_derivative
 from jaxq.graph.nodes import Layer, Node, Value
 from jaxq.graph.patterns import ACTIVATIONS
-from jaxq.graph.uses import CASTS, RESHAPES, SELECTIONS, Uses
+from jaxq.graph.uses import CASTS, RESHAPES, SELECTIONS, Uses, is_own_rounding
 from jaxq.planning.integer.ops import IntegerOp
 from jaxq.planning.integer.resizing import linear_resize
 from jaxq.planning.reasons import Reason
@@ -50,7 +50,7 @@ def _op(kind: str, node: Node, operands: list[Value], **options: object) -> Inte
 
 def _move(node: Node, uses: Uses) -> IntegerOp | None:
     """Matches an op whose results are some of its operand's values."""
-    if node.name not in (*CASTS, *RESHAPES, *SELECTIONS, "stop_gradient"):
+    if node.name not in (*CASTS, *RESHAPES, *SELECTIONS, "stop_gradient") or is_own_rounding(node):
         return None
     if node.params.get("mode") == lax.GatherScatterMode.FILL_OR_DROP:  # The fill value may be NaN, which has no code.
         return None

@@ -7,12 +7,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxq.calibrate.spec import Spec
-from jaxq.core.granularity import Shape
+from jaxq.core.granularity import Shape, on_axes
 from jaxq.core.qtype import QType
 from jaxq.graph.moves import View
 from jaxq.graph.nodes import Graph, Group, Node, Value
 from jaxq.planning.activation_grids import ActivationGrid, Layers
 from jaxq.planning.reasons import InFloat, Reason
+from jaxq.planning.recipe import Recipe, rule_for
 from jaxq.planning.sites import Site
 
 
@@ -49,9 +50,9 @@ class FoldLayout(NamedTuple):
     def spread(self, vector: Array) -> Array:
         """Broadcasts a vector of shape `[..., channels]` to `[..., *shape]`."""
         lead = vector.shape[:-1]
-        lengths = [self.shape[axis] for axis in self.channels] + [1] * (len(self.shape) - len(self.channels))
-        places = [len(lead) + axis for axis in self.channels]
-        moved = jnp.moveaxis(vector.reshape(*lead, *lengths), range(len(lead), len(lead) + len(places)), places)
+        axes = *range(len(lead)), *(len(lead) + axis for axis in self.channels)
+        lengths = *lead, *(self.shape[axis] for axis in self.channels)
+        moved = on_axes(vector.reshape(lengths), axes, len(lead) + len(self.shape))
         return jnp.broadcast_to(moved, lead + self.shape)
 
 
@@ -108,6 +109,9 @@ class IntegerOp:
     @property
     def can_give_floats(self) -> bool:
         return self.kind in ("product", "add", "sub", "mul", "affine", "elementwise", "softmax")
+
+    def rule(self, recipe: Recipe) -> tuple[str, Recipe | None]:
+        return rule_for(recipe, self.name, self.site.view.path if self.site else self.name)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)

@@ -14,9 +14,9 @@ from jaxq.graph.dependence import live_nodes
 from jaxq.graph.nodes import ControlFlow, Graph, Node, Product, Scan, ShapeOp, Value
 from jaxq.graph.origins import Origin
 from jaxq.graph.uses import Uses, rearranges
-from jaxq.planning.activation_grids import Layers
+from jaxq.planning.activation_grids import Layers, numbered
 from jaxq.planning.context import Context
-from jaxq.planning.integer import file_layout
+from jaxq.planning.integer import frozen_choices
 from jaxq.planning.integer.batch_statistics import updating_norm
 from jaxq.planning.integer.find_folds import fold_products, stops_before_folding
 from jaxq.planning.integer.forms import form_of, take_in_clamps
@@ -27,9 +27,9 @@ from jaxq.planning.integer.rounded_readers import name_of_weighted, unrounded_va
 from jaxq.planning.integer.share_grids import share_grids
 from jaxq.planning.integer.stay_float import float_runs, normalizations
 from jaxq.planning.reasons import InFloat, Reason
-from jaxq.planning.recipe import Recipe, is_shareable, rule_for
+from jaxq.planning.recipe import Recipe, is_shareable
 from jaxq.planning.roles import Weight
-from jaxq.planning.sites import sites_of, with_site
+from jaxq.planning.sites import Site, sites_of, with_site
 
 # These ops are made of several primitives, of which the first would be a poor name.
 _MADE_OF_SEVERAL = ("mean", "avg_pool", "softmax", "resize")
@@ -44,7 +44,7 @@ def pass_codes(
     """
     uses, sites, held = Uses(graph, varying), sites_of(graph), context.stored.grid_types()
     counters = {counter for site in sites for counter in site.layers.counters}
-    planner = _Planner(uses, context.recipe, counters, normalizations(uses), file_layout.guards(uses))
+    planner = _Planner(uses, context.recipe, counters, normalizations(uses), frozen_choices.guards(uses), held or {})
     flow, products = planner.flow, fold_products(sites, uses, origins, planner.guards)
     stops = stops_before_folding(products.values(), uses)
     flow.frozen = set(stops.values())
@@ -53,7 +53,7 @@ def pass_codes(
         if output_key(op.name) not in (held or {}) and (norm := updating_norm(op, uses, planner.guards)):
             op.norm, planner.normalizing = norm, planner.normalizing | norm.nodes
     planner.find_ops(graph, Layers(), products)
-    planner.spread_codes(held or {})
+    planner.spread_codes()
     result_keys = {op: _result_key(op, held or {}) for op in flow.ops if planner.gives_codes(op)}
     share_grids(flow, uses, context.recipe, planner.layers, result_keys)
     for op in () if held is None else keep_held_grids(flow, held):
@@ -112,6 +112,7 @@ class _Planner:
     layer_counters: set[Value]
     normalizing: set[Node]
     guards: set[Value]
+    held: Collection[str]  # These are the names of a stored model's grids.
     flow: Dataflow = dataclasses.field(default_factory=Dataflow)
     # This maps each node to the integer op that it is part of.
     found: dict[Node, IntegerOp] = dataclasses.field(default_factory=dict)
@@ -142,13 +143,19 @@ class _Planner:
             if op is None or any(other in self.found or other in self.normalizing for other in op.nodes):
                 continue
             take_in_clamps(op, self.uses, self.guards)
-            if op.site and not (is_shareable(op.site.activations) and self.uses.is_activation(op.operands[0])):
+            if op.site and not self.reads_codes(op.site, op.operands[0]):
                 op.operands = []  # It treats its activation as it would in any recipe, and gives floats.
             elif op.site is None and op.kind not in ("move", "dropout"):
                 op.name = self.named(op.operands, op.kind if op.kind in _MADE_OF_SEVERAL else node.name)
-                op.gradients = recipe.gradients if (recipe := self.rule(op)[1]) else None
+                op.gradients = recipe.gradients if (recipe := op.rule(self.recipe)[1]) else None
             op.layers, op.target = layers, self.recipe.target
             self.found |= dict.fromkeys(op.nodes, op)
+
+    def reads_codes(self, site: Site, x: Value) -> bool:
+        """A stored model that has a grid under the site's own name rounds there as any recipe does."""
+        return (
+            is_shareable(site.activations) and x in self.uses.activations and x.is_float and site.name not in self.held
+        )
 
     def latest(self, values: list[Value]) -> tuple[int, str]:
         return max((self.after[value] for value in values if value in self.after), default=(0, "input"))
@@ -156,14 +163,11 @@ class _Planner:
     def named(self, operands: list[Value], kind: str) -> str:
         base = f"{self.latest(operands)[1]}/{kind}"
         self.counts[base] += 1
-        self.flow.names.append(base if self.counts[base] == 1 else f"{base}#{self.counts[base]}")
+        self.flow.names.append(numbered(base, self.counts[base]))
         return self.flow.names[-1]
 
-    def rule(self, op: IntegerOp) -> tuple[str, Recipe | None]:
-        return rule_for(self.recipe, op.name, op.site.view.path if op.site else op.name)
-
     def is_allowed(self, op: IntegerOp) -> bool:
-        recipe = self.rule(op)[1]
+        recipe = op.rule(self.recipe)[1]
         return not op.name or op.site is not None or (recipe is not None and is_shareable(recipe.activations))
 
     def may_run(self, op: IntegerOp) -> bool:
@@ -171,16 +175,16 @@ class _Planner:
         keeps_results = not op.stays_float and self.flow.unrounded.isdisjoint(op.outputs)
         return self.is_allowed(op) and (op.site is not None or keeps_results)
 
-    def spread_codes(self, held: Collection[str]) -> None:
+    def spread_codes(self) -> None:
         """Decides which ops run on codes.
 
         A value that becomes codes for one reader is codes for its earlier readers too, so this repeats until nothing
         changes.
 
-        An op whose grid is `held` by a stored model runs on codes, as it did when that was calibrated.
+        An op whose grid is held by a stored model runs on codes, as it did when that was calibrated.
         """
         ops = list(dict.fromkeys(self.found.values()))
-        stored = {op for op in ops if _result_key(op, held) in held}
+        stored = {op for op in ops if _result_key(op, self.held) in self.held}
         rounded = {value for op in stored for value in op.rounded}
         self.flow.unrounded = unrounded_values(self.uses, rounded)
         waiting, size = list(filter(self.may_run, ops)), -1
@@ -240,7 +244,7 @@ class _Planner:
         ]
         reasons = {node: reason for node in nodes if (reason := self.why_float(node))}
         runs = float_runs(nodes, self.uses, reasons, lambda node: self.named(node.inputs, "float"))
-        return [InFloat(op.name, Reason.RULE, self.rule(op)[:1]) for op in ruled] + runs
+        return [InFloat(op.name, Reason.RULE, op.rule(self.recipe)[:1]) for op in ruled] + runs
 
     def why_float(self, node: Node) -> Reason | None:
         if isinstance(node, ShapeOp) or ((op := self.found.get(node)) is not None and op.kind == "move"):

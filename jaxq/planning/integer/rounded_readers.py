@@ -10,7 +10,7 @@ from collections.abc import Collection
 from jaxq.graph.derivatives import has_own_derivative
 from jaxq.graph.nodes import ControlFlow, Node, Product, Value
 from jaxq.graph.patterns import ACTIVATIONS
-from jaxq.graph.uses import CASTS, RESHAPES, SELECTIONS, Uses
+from jaxq.graph.uses import CASTS, RESHAPES, SELECTIONS, Uses, is_own_rounding
 from jaxq.planning.sites import FloatProduct, SiteProduct
 
 PLACES_VALUES = (
@@ -43,8 +43,8 @@ def _needs_unrounded(node: Node, uses: Uses) -> list[Value]:
         return []
     if node.name == "div":
         return node.inputs[1:]
-    if node.name == "convert_element_type":  # A cast to an integer or to float8 is a rounding of the model's own.
-        return [] if node.outputs[0].is_float and node.outputs[0].dtype.itemsize > 1 else node.inputs
+    if is_own_rounding(node):
+        return node.inputs
     is_power = node.name in ("mul", "square") or (node.name == "integer_pow" and node.params["y"] > 0)
     is_listed = is_power or node.name in (*PLACES_VALUES, *SUMS, *CURVES)
     return [] if is_listed and not has_own_derivative(node) else node.inputs

@@ -8,7 +8,7 @@ from jaxq.graph.nodes import Value
 from jaxq.graph.uses import Uses
 from jaxq.planning.activation_grids import ActivationGrid, Layers
 from jaxq.planning.integer.ops import Dataflow, IntegerOp, input_key
-from jaxq.planning.recipe import Recipe, rule_for
+from jaxq.planning.recipe import Recipe
 
 
 def share_grids(
@@ -38,7 +38,7 @@ def share_grids(
 
     asked: dict[ActivationGrid, list[Spec]] = collections.defaultdict(list)
     for op in (op for op in flow.ops if op.name):
-        ruled = rule_for(recipe, op.name, op.site.view.path if op.site else op.name)[1]
+        ruled = op.rule(recipe)[1]
         if ruled is not recipe and ruled is not None and ruled.activations is not None:
             for value in op.operands + (op.rounded if op in result_keys and not op.keeps_grid else []):
                 asked[flow.grids[value]].append(ruled.activations)

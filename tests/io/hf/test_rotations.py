@@ -1,6 +1,7 @@
 """The rotations of compressed-tensors. Its own library applies them to a PyTorch layer, as the oracle."""
 
 import json
+import re
 import warnings
 
 import numpy as np
@@ -29,6 +30,15 @@ def test_a_rotated_weight_with_signed_scales_comes_back_as_it_was(tmp_path):
     np.testing.assert_array_equal(jaxq.dequantize(loaded["proj.weight"]), jaxq.dequantize(q))
     with pytest.raises(ValueError, match="whole blocks, here of 64"):
         jaxq.hf.save(tmp_path / "odd", {"proj.weight": q.T}, {})
+
+
+def test_a_rotation_finds_its_layer_under_the_wrappers_of_a_composite_model(tmp_path):
+    q, name = saved(tmp_path / "plain"), "language_model.model.proj.weight"
+    with pytest.warns(jaxq.QuantizationWarning, match="transformers does not rotate"):
+        jaxq.hf.save(tmp_path, {name: q}, {"text_config": {}})
+    (group,) = config_of(tmp_path)["quantization_config"]["transform_config"]["config_groups"].values()
+    assert re.match(group["apply"][0]["targets"][0].removeprefix("re:"), "model.language_model.proj")
+    np.testing.assert_array_equal(jaxq.dequantize(jaxq.hf.load(tmp_path)[name]), jaxq.dequantize(q))
 
 
 @pytest.mark.parametrize(

@@ -110,6 +110,16 @@ def test_a_recurrent_network_is_unrolled(path):
     np.testing.assert_array_equal(saved(path, model, [W, W.T, W[::-1]], x), run(loaded(path), x))
 
 
+def test_a_cast_to_an_integer_saturates(path):
+    def model(w, x, large):
+        return x @ w, large.astype(jnp.int32), large.astype(jnp.int8).astype(jnp.int32)
+
+    w, x, large = normal(0, 4, 4), normal(1, 2, 4), np.float32([-1e10, -200, -1.5, np.nan, 200, 1e10])
+    plan, qstate = calibrated(model, w, x, large, recipe=recipe())
+    jaxq.litert.save(path, plan, plan.convert(w, qstate), x, large)
+    np.testing.assert_array_equal(run(loaded(path), x, large)[1:], jax.jit(model)(w, x, large)[1:])
+
+
 def test_codes_in_and_out_under_the_names_that_were_asked_for(path):
     names = {"input_names": ["audio"], "output_names": ["scores"]}
     expected = saved(path, lambda w, x: jax.nn.relu(x @ w).T, W, X, codes=True, **names)

@@ -111,6 +111,11 @@ def test_a_transformer(tmp_path):
     ("recipe", "error", "message"),
     [
         (jaxq.Recipe(activations=jaxq.Spec(jaxq.qint8, dynamic=True)), NotImplementedError, "dynamic=False"),
+        (
+            jaxq.Recipe(activations=jaxq.Spec(jaxq.quint8, dynamic=True, granularity="tensor")),
+            NotImplementedError,
+            "dynamic=False",
+        ),
         (jaxq.Recipe(activations=jaxq.Spec(jaxq.qint8, granularity="channel")), NotImplementedError, "one scale"),
         (jaxq.Recipe(jaxq.Spec(jaxq.qint4, block_size=3)), ValueError, r"model\.encodings.*'a'.*another Spec"),
     ],

@@ -234,3 +234,28 @@ def test_both_ends_of_an_affine_range_keep_their_gradient():
     w = np.float32([[-1], [1]]) * np.linspace(0.1, 3, 64, dtype=np.float32)
     recipe = jaxq.Recipe(jaxq.Spec(jaxq.qint8, symmetric=False), None)
     assert_gradients_match(lambda w, x: x @ w, w, np.ones((1, 2), np.float32), recipe)
+
+
+def test_a_cast_to_float8_still_rounds():
+    def model(w, x):
+        return (x @ w).astype(jnp.float8_e4m3fn).astype(jnp.float32) @ w.T
+
+    plan, qstate = calibrated(model, W, X, recipe=WIDE)
+    assert decibels(model(W, X), shipped(plan, W, qstate, X)) > 70
+
+
+def generator(p, key):
+    h = jax.nn.relu(jax.random.normal(key, (64, 4)) @ p["first"])
+    return h + h @ p["second"]
+
+
+@pytest.mark.slow
+def test_a_model_that_draws_its_own_input_runs_on_codes():
+    params, key = {"first": W, "second": W.T.copy()}, jax.random.key(0)
+    plan, qstate = calibrated(generator, params, key, recipe=FULL)
+    assert plan.sites == ("first", "second", "second/add")
+    assert decibels(generator(params, key), shipped(plan, params, qstate, key)) > 30
+
+    # Format version 2 gave such a model the grids of a recipe that is not full-integer.
+    usual, stored = calibrated(generator, params, key)
+    np.testing.assert_array_equal(shipped(plan, params, stored, key), usual.apply(params, stored, key))
