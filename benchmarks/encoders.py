@@ -4,6 +4,7 @@ The models are DistilBERT, as in `benchmarks/distilbert.py`, and facebook/dinov2
 the float file that jaxq writes, so that all the files have the same norms and attention.
 """
 
+import dataclasses
 import functools
 import tempfile
 from pathlib import Path
@@ -26,12 +27,13 @@ from examples import resnet18
 
 PEER = "`quantize_dynamic`"
 PER_TENSOR = jaxq.Spec(jaxq.quint8, dynamic=True, granularity="tensor")
-# The activations of each recipe, and whether they are smoothed.
+ONE_SCALE = jaxq.Spec(jaxq.qint8, granularity="tensor")
 RECIPES = {
-    "Dynamic per tensor": (PER_TENSOR, False),
-    "Dynamic per tensor, smoothed": (PER_TENSOR, True),
-    "Dynamic per token, smoothed": (jaxq.Spec(jaxq.qint8, dynamic=True), True),
-    "Calibrated, smoothed": (jaxq.Spec(jaxq.qint8), True),
+    "Dynamic per tensor, and weights per tensor": jaxq.Recipe(ONE_SCALE, PER_TENSOR),
+    "Dynamic per tensor": jaxq.Recipe(activations=PER_TENSOR),
+    "Dynamic per tensor, smoothed": jaxq.Recipe(activations=PER_TENSOR, smooth=True),
+    "Dynamic per token, smoothed": jaxq.Recipe(activations=jaxq.Spec(jaxq.qint8, dynamic=True), smooth=True),
+    "Calibrated, smoothed": jaxq.Recipe(smooth=True),
 }
 
 
@@ -68,9 +70,12 @@ def dinov2(p: dict[str, Any], images: jax.Array) -> jax.Array:
     return norm(x[:, 0], "layernorm")
 
 
-def compare(folder: Path, fn: Any, params: Any, rules: Any, calibration: Any, test: np.ndarray, timed: Any) -> None:
+def compare(folder: Path, fn: Any, params: Any, tables: Any, calibration: Any, test: np.ndarray, timed: Any) -> None:
     """Each input is scored by itself, since a dynamic range per tensor would otherwise depend on the others."""
-    recipes = {name: jaxq.Recipe(activations=spec, rules=rules, smooth=on) for name, (spec, on) in RECIPES.items()}
+    recipes = {
+        name: dataclasses.replace(recipe, rules=[(table, jaxq.Recipe(recipe.weights)) for table in tables])
+        for name, recipe in RECIPES.items()
+    }
     recipes["float32"] = jaxq.Recipe(rules=[("*", None)])
     paths = {name: folder / f"{i}.onnx" for i, name in enumerate([*recipes, PEER])}
     for name, recipe in recipes.items():
@@ -80,12 +85,12 @@ def compare(folder: Path, fn: Any, params: Any, rules: Any, calibration: Any, te
     quantization.quantize_dynamic(paths["float32"], paths[PEER])
 
     sessions = {name: load(path)[0] for name, path in paths.items()}
-    times = race({name: functools.partial(each.run, None, {"x": timed}) for name, each in sessions.items()}, 31)
+    times = race({name: functools.partial(each.run, None, {"x": timed}) for name, each in sessions.items()}, 61)
     results = {name: np.vstack([each.run(None, {"x": x[None]})[0] for x in test]) for name, each in sessions.items()}
     exact = results["float32"]
     print_header("", "Time, over the peer's", "MB", "Nodes", "SQNR, dB", "Same class")
     for name, path in paths.items():
-        sizes = f"{path.stat().st_size / 1e6:.1f}", str(len(onnx.load(path).graph.node))
+        sizes = f"{path.stat().st_size / 1e6:.2f}", str(len(onnx.load(path).graph.node))
         same = f"{resnet18.agreement(exact, results[name]):.1%}" if fn is not dinov2 else ""
         print_row(name, f"{times[name] / times[PEER]:.2f}", *sizes, f"{jaxq.sqnr(exact, results[name]):.1f}", same)
     print(f"\nThe peer takes {times[PEER] * 1e3:.1f} ms.\n")
@@ -93,7 +98,7 @@ def compare(folder: Path, fn: Any, params: Any, rules: Any, calibration: Any, te
 
 def main(folder: Path) -> None:
     print(f"JAX {jax.__version__}, ONNX Runtime {onnxruntime.__version__}\n")
-    tokens, tables = distilbert.batches(64), [("embeddings.word_embeddings.*", jaxq.Recipe())]
+    tokens, tables = distilbert.batches(64), ["embeddings.word_embeddings.*"]
     calibration, test = (
         tokens[: distilbert.CALIBRATED // distilbert.BATCH],
         tokens.reshape(-1, 64)[distilbert.CALIBRATED :],

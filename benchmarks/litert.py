@@ -21,7 +21,9 @@ from sklearn.datasets import load_digits
 
 import jaxq
 from benchmarks.litert_models import InvertedResidual, KeywordSpotter
-from benchmarks.timing import jitted, print_header, print_row, race, sections
+from benchmarks.resnet_files import print_beside_peer
+from benchmarks.timing import print_header, print_row, race, sections
+from benchmarks.training import adam_step, repeated
 from examples import digits, resnet18
 from jaxq.io.litert import file, writer
 from jaxq.io.litert.model import Model
@@ -85,13 +87,23 @@ def one_by_one(interpreter: Any, inputs: np.ndarray) -> np.ndarray:
 
 
 def codes(folder: Path) -> None:
-    print_header("Model", "Inputs", "Equal codes, in the reference kernels", "Same class, under XNNPACK", "Float ops")
+    print_header(
+        "Model",
+        "Inputs",
+        "Equal codes, in the reference kernels",
+        "Same class, under XNNPACK",
+        "Float ops",
+        "Largest lead lost",
+    )
     for name, fn, params, own, calibration, test in trained_models():
         expected = np.asarray(exported(path := folder / "model.tflite", fn, params, own, calibration)(test))
         reference, fast = (one_by_one(loaded(path, is_reference), test) for is_reference in (True, False))
         shares = (reference == expected).mean(), resnet18.agreement(expected, fast)
         floats = sum(op not in FLOAT_EDGES for op in float_operators(path))
-        print_row(name, str(len(test)), *(f"{share:.2%}" for share in shares), str(floats))
+        # Where XNNPACK picks another class, this is how many codes the reference kernels had that class behind.
+        leads = expected.max(1) - expected[np.arange(len(test)), fast.argmax(1)]
+        lead = leads.max() / np.diff(np.unique(expected)).min()
+        print_row(name, str(len(test)), *(f"{share:.2%}" for share in shares), str(floats), f"{lead:.0f}")
 
 
 def save_float_resnet(checkpoint: dict[str, np.ndarray], path: Path) -> None:
@@ -146,19 +158,19 @@ def beside_the_peer(folder: Path) -> None:
     interpreters = {name: loaded(path, False, num_threads=1) for name, path in paths.items()}
     logits = {name: one_by_one(interpreter, test) for name, interpreter in interpreters.items()}
     times = race({name: interpreter.invoke for name, interpreter in interpreters.items()}, 41)
-    sizes, exact = {name: path.stat().st_size for name, path in paths.items()}, logits["float32"]
     print_header("", *paths)
-    for title, found in ("Time on one thread", times), ("File size", sizes):
-        print_row(f"{title}, over the peer's", *(f"{found[name] / found[PEER]:.2f}" for name in paths))
-    print_row("SQNR of the logits", *(f"{jaxq.sqnr(exact, x):.2f} dB" for x in logits.values()))
-    print_row("Same class as float32", *(f"{resnet18.agreement(exact, x):.1%}" for x in logits.values()))
-    print(f"\n{PEER} {importlib.metadata.version(PEER)} takes {times[PEER] * 1e3:.1f} ms and {sizes[PEER]:,} bytes.")
+    print_beside_peer(PEER, paths, times, logits)
+    reference = {name: one_by_one(loaded(paths[name]), test) for name in ("jaxq", PEER)}
+    shares = (f"{resnet18.agreement(x, logits[name]):.1%}" for name, x in reference.items())
+    print_row("Same class as in the reference kernels", *shares, "")
+    exact = logits["float32"]
+    print(f"\n{PEER} {importlib.metadata.version(PEER)}")
     print(f"Flax against float32: {jaxq.sqnr(exact, jax.jit(resnet18.classify)(variables, test)):.0f} dB.")
 
 
 def training() -> None:
     key, rng, block, spotter = jax.random.key(0), np.random.default_rng(0), InvertedResidual(), KeywordSpotter()
-    print_header("Model and batch", "A gradient's time, over that without the target")
+    print_header("Model and batch", "A step's time, over that without the target")
     for name, fn, init, shape in [
         ("The demo", digits.network, lambda key, x: digits.init(key), (64, 64)),
         ("A MobileNetV3 block", block.apply, block.init, (16, 28, 28, 24)),
@@ -169,8 +181,9 @@ def training() -> None:
         params = jax.jit(init)(key, x)
         for target in None, "litert":
             plan = jaxq.prepare(fn, params, x, recipe=jaxq.Recipe(full_integer=True, target=target))
-            gradient = jax.grad(lambda state, x, plan=plan: jnp.square(plan.apply(*state, x)).mean())
-            work[str(target)] = jitted(gradient, (params, plan.calibrate(params, [x])), x)
+            step, moments = adam_step(lambda both, x, plan=plan: plan.apply(*both, x), x)
+            trained = params, plan.calibrate(params, [x])
+            work[str(target)] = repeated(step, trained, moments(trained))
         times = race(work, 15)
         print_row(f"{name}, {list(shape)}", f"{times['litert'] / times['None']:.2f}")
 

@@ -15,6 +15,7 @@ from onnx import helper, numpy_helper
 from onnxruntime import quantization
 
 import jaxq
+from benchmarks.resnet_files import print_beside_peer
 from benchmarks.timing import print_header, print_row, race
 from examples import resnet18
 from jaxq.graph.evaluate import Tap, evaluate
@@ -140,11 +141,7 @@ def main(folder: Path) -> None:
     images = {name: test if name in (*RECIPES, SIGNED) else channels_first for name in paths}
     logits = {name: sessions[name].run(None, {"images": images[name]})[0] for name in paths}
     one_image = {name: functools.partial(sessions[name].run, None, {"images": images[name][:1]}) for name in paths}
-    times, sizes, exact = (
-        race(one_image, 41),
-        {name: path.stat().st_size for name, path in paths.items()},
-        logits["float32"],
-    )
+    times, exact = race(one_image, 41), logits["float32"]
 
     print(f"{platform.machine()}, VNNI: {has_vnni()}, JAX {jax.__version__}, ONNX Runtime {onnxruntime.__version__}\n")
     if not has_vnni():
@@ -152,11 +149,7 @@ def main(folder: Path) -> None:
     print_header("", *paths)
     print_row("Integer convolutions, of 20", *(str(found["QLinearConv"]) for found in ops.values()))
     print_row("Integer adds, of 8", *(str(found["QLinearAdd"]) for found in ops.values()))
-    for title, found in ("Time at batch 1", times), ("File size", sizes):
-        print_row(f"{title}, over the peer's", *(f"{found[name] / found[PEER]:.2f}" for name in paths))
-    print_row("SQNR of the logits", *(f"{jaxq.sqnr(exact, x):.2f} dB" for x in logits.values()))
-    print_row("Same class as float32", *(f"{resnet18.agreement(exact, x):.1%}" for x in logits.values()))
-    print(f"\nThe peer takes {times[PEER] * 1e3:.1f} ms and {sizes[PEER]:,} bytes.")
+    print_beside_peer(PEER, paths, times, logits)
     print(f"Flax against float32: {jaxq.sqnr(exact, jax.jit(resnet18.classify)(variables, test)):.0f} dB.")
 
     for name, (plan, qmodel) in converted.items():
