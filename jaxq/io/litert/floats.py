@@ -2,11 +2,13 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from jaxq.core.qtensor import QTensor, codes_of, grid_of
 from jaxq.graph.nodes import Layer, Node
@@ -14,9 +16,8 @@ from jaxq.graph.numpy_probe import summed_axes
 from jaxq.io.litert import windows
 from jaxq.io.litert.writer import Scales, Writer, along_last_axis, elementwise, reduced
 from jaxq.io.lowering import formulas
-from jaxq.io.lowering.back_end import Unsupported
-from jaxq.io.lowering.layout import broadcast_in_dim, reshape, value
-from jaxq.io.lowering.tensor import FLOAT, Tensor, array_of, computed_as, constant, scalar, untranspose, wrap
+from jaxq.io.lowering.layout import broadcast_in_dim, regroup, reshape, value
+from jaxq.io.lowering.tensor import FLOAT, Tensor, array_of, computed_as, constant, permuted, scalar, untranspose, wrap
 from jaxq.io.lowering.views import JOINS, VIEWS, sliced, with_length
 from jaxq.planning.litert_limits import LAYERS
 
@@ -44,12 +45,17 @@ def cast(b: Writer, x: Tensor, dtype: Any) -> Tensor:
 
 
 def _select(b: Writer, node: Node, which: Tensor, *cases: Tensor) -> Tensor:
-    if which.dtype != bool:
-        raise Unsupported("it selects by booleans only. Write it with jnp.where.")
-    return elementwise(b, "SELECT_V2", which, *cases[::-1])
+    if which.dtype == bool:
+        return elementwise(b, "SELECT_V2", which, *cases[::-1])
+    found = cases[0]
+    for index, case in enumerate(cases[1:], 1):
+        found = elementwise(b, "SELECT_V2", b.call(functools.partial(jnp.less_equal, index), which), case, found)
+    return found
 
 
 def _index_of(op: str, b: Writer, node: Node, x: Tensor) -> Tensor:
+    if x.dtype == np.uint32:  # The op has no kernel for int64, so the values are moved into the range of int32.
+        x = b.call(lambda x: (x - np.uint32(2**31)).astype(np.int32), x)
     (out,), axes = node.outputs, b.write_constant(np.array(node.params["axes"], np.int32), "")
     return cast(
         b, wrap(b.op(op, [value(b, x), axes], np.int32, out.shape, None, outputType=2), np.int32, out.shape), out.dtype
@@ -61,21 +67,31 @@ def _cumsum(b: Writer, node: Node, x: Tensor) -> Tensor:
     return wrap(data, x.dtype, x.shape)
 
 
-def _known(x: Tensor, what: str) -> Any:
-    if not x.is_constant:
-        raise Unsupported(f"its {what} must be a constant. Write it with jnp.where or jnp.take.")
-    return x.data.item()
-
-
 def _dynamic_slice(b: Writer, node: Node, x: Tensor, *starts: Tensor) -> Tensor:
-    sizes = node.params["slice_sizes"]
-    firsts = np.clip([_known(start, "start") for start in starts], 0, np.subtract(x.shape, sizes)).tolist()
-    return sliced(b, x, {axis: (first, first + size, 1) for axis, (first, size) in enumerate(zip(firsts, sizes))})
+    for axis, (start, size) in enumerate(zip(starts, node.params["slice_sizes"])):
+        last = x.shape[axis] - size
+        if start.is_constant or last == 0:
+            first = int(np.clip(start.data, 0, last)) if last else 0
+            x = sliced(b, x, {axis: (first, first + size, 1)})
+        else:
+            places = functools.partial(_window, last, np.arange(size, dtype=np.int32))
+            x = take(b, x, b.call(places, start), axis)
+    return x
+
+
+def _window(last: int, offsets: np.ndarray, start: Array) -> Array:
+    return start.astype(np.int32).clip(0, last) + offsets
+
+
+def _pad(b: Writer, node: Node, x: Tensor, fill: Tensor) -> Tensor:
+    config = node.params["padding_config"]
+    if fill.is_constant:
+        return windows.pad(b, x, config, fill.data.item())
+    is_own = constant(np.asarray(lax.pad(np.ones(x.shape, bool), False, config)))
+    return elementwise(b, "SELECT_V2", is_own, windows.pad(b, x, config), fill)
 
 
 def _pool(b: Writer, node: Node, x: Tensor) -> Tensor:
-    if {*node.params["base_dilation"], *node.params["window_dilation"]} != {1}:
-        raise Unsupported("its pools have no dilation. Write it as a convolution.")
     size, strides, padding = (node.params[key] for key in ("window_dimensions", "window_strides", "padding"))
     if node.name == "reduce_window_max":
         return windows.pool(b, "MAX_POOL_2D", x, size, strides, padding, False)
@@ -90,7 +106,8 @@ def take(b: Writer, x: Tensor, ids: Tensor, axis: int) -> Tensor:
         stored = b.write_constant(
             codes_of(q), x.name, Scales(1.0), q.dtype.bits <= 4 and axis == 0 and q.shape[-1] % 2 == 0
         )
-        rows = elementwise(b, "DEQUANTIZE", take(b, wrap(stored, np.int8, q.shape), ids, axis), dtype=FLOAT)
+        # XNNPACK misreads a DEQUANTIZE of rows that were gathered from 4-bit codes, so this casts them.
+        rows = cast(b, take(b, wrap(stored, np.int8, q.shape), ids, axis), FLOAT)
         scale = constant(grid_of(q).spread(q.shape).step)
         shared = with_length(scale.shape, axis, *[1] * ids.ndim)
         return elementwise(
@@ -101,21 +118,44 @@ def take(b: Writer, x: Tensor, ids: Tensor, axis: int) -> Tensor:
 
 
 def gather(b: Writer, node: Node, x: Tensor, indices: Tensor) -> Tensor:
-    numbers, sizes, (out,) = node.params["dimension_numbers"], tuple(node.params["slice_sizes"]), node.outputs
-    axis, *others = numbers.start_index_map or (0, 0)
-    if others or numbers.operand_batching_dims or sizes != with_length(x.shape, axis, 1):
-        raise Unsupported("it gathers whole slices along one axis. Write it with jnp.take, one axis at a time.")
-    ids, last = reshape(b, indices, indices.shape[:-1]), x.shape[axis] - 1
-    taken = take(b, x, b.call(lambda ids: ids.astype(np.int32).clip(0, last), ids), axis)
+    """GATHER indexes one axis, so the axes that are not taken whole are merged, and their indices with them."""
+    numbers, sizes, (out,) = node.params["dimension_numbers"], node.params["slice_sizes"], node.outputs
+    shape, dropped = x.shape, (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
+    picked = [axis for axis in range(x.ndim) if axis in dropped or sizes[axis] != shape[axis]] or [0]
+    before, after = range(picked[0]), [axis for axis in range(picked[0], x.ndim) if axis not in picked]
+    strides = {axis: math.prod(permuted(shape, picked[i + 1 :])) for i, axis in enumerate(picked)}
+
+    def starts(indices: Array) -> list[tuple[int, Array, int]]:
+        """Each indexed axis, where its slices start, and the last place at which one fits."""
+        return [(a, indices[..., i], shape[a] - sizes[a]) for i, a in enumerate(numbers.start_index_map)]
+
+    def places(indices: Array) -> Array:
+        fixed = sum(np.ix_(*(np.arange(sizes[axis], dtype=np.int32) * strides[axis] for axis in picked))).ravel()
+        for axis, along in zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims):
+            fixed = fixed + np.indices((*indices.shape[:-1], 1), np.int32, sparse=True)[along] * strides[axis]
+        terms = [fixed] if fixed.any() else []
+        for axis, start, last in (each for each in starts(indices.astype(np.int32)) if each[0] in picked):
+            clipped = start[..., None].clip(0, last)
+            terms.append(clipped * strides[axis] if strides[axis] > 1 else clipped)
+        total = functools.reduce(operator.add, terms or [fixed])
+        return jnp.broadcast_to(total, (*indices.shape[:-1], fixed.shape[-1]))
+
+    if len(picked) > 1:
+        x = wrap(value(b, x), x.dtype, shape)
+        x = regroup(b, x, *([axis] for axis in before), picked, *([axis] for axis in after))
+    ids = b.call(places, indices)
+    taken = take(b, x, reshape(b, ids, [math.prod(ids.shape)]), picked[0])
     batch = [i for i in range(len(out.shape)) if i not in numbers.offset_dims]
-    offsets = iter(numbers.offset_dims)
-    places: list[int] = []
-    for i in range(x.ndim):
-        places += (batch if i == axis else []) + ([] if i in numbers.collapsed_slice_dims else [next(offsets)])
-    taken = untranspose(reshape(b, taken, [out.shape[i] for i in places]), places)
+    kept = dict(zip((axis for axis in range(len(shape)) if axis not in dropped), numbers.offset_dims))
+    order = [*(kept[a] for a in before), *batch, *(kept[a] for a in (*picked, *after) if a in kept)]
+    taken = untranspose(reshape(b, taken, permuted(out.shape, order)), order)
     if node.params["mode"] != lax.GatherScatterMode.FILL_OR_DROP:
         return taken
-    inside = broadcast_in_dim(b, b.call(lambda ids: (ids >= 0) & (ids <= last), ids), out.shape, batch)
+
+    def fits(indices: Array) -> Array:
+        return functools.reduce(operator.and_, [(start >= 0) & (start <= last) for _, start, last in starts(indices)])
+
+    inside = broadcast_in_dim(b, b.call(fits, indices), out.shape, batch)
     return elementwise(b, "SELECT_V2", inside, taken, scalar(node.params["fill_value"], taken.dtype))
 
 
@@ -168,6 +208,6 @@ OPS: dict[str, Callable[..., Any]] = {
     "argmax": functools.partial(_index_of, "ARG_MAX"),
     "argmin": functools.partial(_index_of, "ARG_MIN"),
     "cumsum": _cumsum,
-    "pad": lambda b, node, x, fill: windows.pad(b, x, node.params["padding_config"], _known(fill, "padding value")),
+    "pad": _pad,
     "reduce_sum": lambda b, node, x: reduced(b, "SUM", x, node.params["axes"]),
 }

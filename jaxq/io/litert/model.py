@@ -22,7 +22,7 @@ from jaxq.io.lowering.views import VIEWS
 from jaxq.plan import Plan, prepared_call
 from jaxq.runtime import inference
 
-_ONLY_MOVE = "RESHAPE", "TRANSPOSE", "BROADCAST_TO"
+_ONLY_MOVE = "RESHAPE", "TRANSPOSE", "BROADCAST_TO", "STRIDED_SLICE", "GATHER"
 
 
 class Model(NamedTuple):
@@ -70,6 +70,10 @@ def to_litert(
         program = inference.trace_converted(model, parts, call)
     if any(is_symbolic(*argument.shape) for argument in program.arguments):
         raise ValueError("A LiteRT file has fixed shapes. Pass an example of the size that it is to run on.")
+    if any(0 in argument.shape for argument in program.arguments):
+        raise ValueError(
+            "The example is empty, and a LiteRT file takes its shapes. Pass one with a batch of one or more."
+        )
     names = chosen_names(argument_names(model.example.fn, call), input_names, "input_names")
     results = chosen_names(result_names(program), output_names, "output_names")
 
@@ -97,13 +101,13 @@ def _without_unused(model: Model) -> Model:
 
 def _from_codes_to_codes(model: Model) -> Model:
     """Leaves out the quantizer of each float input, and the dequantizer of each float output."""
-    operators, inputs, outputs = list(model.operators), dict(model.inputs), dict(model.outputs)
+    operators, outputs = list(model.operators), dict(model.outputs)
     makers = {operator.output: operator for operator in operators}
 
     def refusal(name: str) -> ValueError:
         return ValueError(
-            f"codes=True needs a grid for {name!r}, but the model has an op in float there. Printing the plan lists "
-            "such ops. Move it out of fn, or leave codes out."
+            f"codes=True needs one grid for {name!r}, but the model has an op in float there, or several grids. "
+            "Printing the plan lists such ops. Move it out of fn, or leave codes out."
         )
 
     def as_codes(x: Buffer, name: str) -> Buffer:
@@ -117,10 +121,31 @@ def _from_codes_to_codes(model: Model) -> Model:
         return result
 
     outputs |= {name: as_codes(x, name) for name, x in outputs.items() if x.dtype.kind == "f"}
+    moved: dict[Buffer, tuple[str, Buffer]] = {}  # These hold an input's values. Each has its name, and its codes.
     for name, x in model.inputs.items():
-        if x.dtype.kind == "f" and (readers := [operator for operator in operators if x in operator.inputs]):
-            if [reader.name for reader in readers] != ["QUANTIZE"]:
-                raise refusal(name)
-            inputs[name] = readers[0].output
-            operators.remove(readers[0])
-    return Model(operators, inputs, outputs)
+        values, codes = _moved_and_quantized(x, operators) if x.dtype.kind == "f" else (set(), [])
+        if None in codes or len({(each.dtype, each.scales) for each in codes if each}) > 1:
+            raise refusal(name)
+        moved |= {each: (name, codes[0]) for each in values if codes and codes[0]}
+    same = {each.output: each.inputs[0] for each in operators if each.name == "QUANTIZE" and each.inputs[0] in moved}
+    for operator in operators:
+        if operator.output in moved and any(x.dtype.kind == "f" and x not in moved for x in operator.inputs):
+            raise refusal(moved[operator.output][0])  # The input is joined with other floats.
+        operator.inputs[:] = (same.get(x, x) for x in operator.inputs)
+    for x, (_, like) in moved.items():
+        x.dtype, x.scales = like.dtype, like.scales
+    outputs = {name: same.get(x, x) for name, x in outputs.items()}
+    return Model([operator for operator in operators if operator.output not in same], model.inputs, outputs)
+
+
+def _moved_and_quantized(x: Buffer, operators: list[Operator]) -> tuple[set[Buffer], list[Buffer | None]]:
+    """The buffers that only move the values of `x`, and the codes that each other reader makes of them, or None."""
+    values, codes = {x}, list[Buffer | None]()
+    for operator in operators:
+        if values.isdisjoint(operator.inputs):
+            continue
+        if operator.name in (*_ONLY_MOVE, "CONCATENATION"):
+            values.add(operator.output)
+        else:
+            codes.append(operator.output if operator.name == "QUANTIZE" else None)
+    return values, codes

@@ -33,9 +33,9 @@ def pad(b: Writer, x: Tensor, config: Sequence[Shape], fill: Any = None) -> Tens
         return x
     data, shape = value(b, x, x.order), tuple(n + sum(ends) for n, ends in zip(x.shape, edges))
     is_zero = fill is None or fill == (data.scales.zero_point if data.scales else 0)
-    data = b.moved("PAD" if is_zero else "PADV2", data, permuted(shape, x.order), permuted(edges, x.order))
-    if not is_zero:
-        b.operators[-1].inputs.append(b.write_constant(np.array(fill, x.dtype), "", data.scales))
+    inputs = [data, b.write_constant(np.array(permuted(edges, x.order), np.int32), "")]
+    inputs += [] if is_zero else [b.write_constant(np.array(fill, x.dtype), "", data.scales)]
+    data = b.op("PAD" if is_zero else "PADV2", inputs, x.dtype, permuted(shape, x.order), data.scales)
     return Tensor(data, x.dtype, shape, shape, x.order)
 
 

@@ -25,6 +25,9 @@ from jaxq.io.lowering.tensor import (
 )
 from jaxq.io.lowering.translator import Translator
 
+# LiteRT takes integers of 8 or 16 bits for codes, and has few ops on uint32. So plain ones are widened for each op.
+_WIDER = {"int8": np.int32, "uint8": np.int32, "int16": np.int32, "uint16": np.int32, "uint32": np.int64}
+
 
 class Scales(NamedTuple):
     """There is one scale, or one for each index of `axis`."""
@@ -72,9 +75,16 @@ class Writer(Translator):
     ) -> Buffer:
         if 0 in shape:
             raise Unsupported("it has no empty arrays. Leave them out of fn.")
+        if name not in ("CAST", "RESHAPE") and any(x.scales is None and x.dtype.name in _WIDER for x in inputs):
+            inputs = [self._cast(x, _WIDER.get(x.dtype.name, x.dtype)) if x.scales is None else x for x in inputs]
+            wide = dtype if scales else _WIDER.get(np.dtype(dtype).name, dtype)
+            return self._cast(self.op(name, inputs, wide, shape, scales, **options), dtype)
         output = Buffer(f"{self.scope}/{name.lower()}".lstrip("/"), np.dtype(dtype), tuple(shape), scales)
         self.operators.append(Operator(name, list(inputs), output, options))
         return output
+
+    def _cast(self, x: Buffer, dtype: Any) -> Buffer:
+        return x if x.dtype == dtype else self.op("CAST", [x], dtype, x.shape, None)
 
     def moved(self, name: str, x: Buffer, shape: Shape, *integers: Any, **options: Any) -> Buffer:
         """Write an op whose result has the type and the grid of `x`, and whose other operands are constant integers."""

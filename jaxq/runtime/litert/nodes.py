@@ -13,6 +13,7 @@ from jaxq.kernels.sliding import Window
 from jaxq.ops.conv_lowering import Convolution
 from jaxq.ops.epilogue import as_epilogue
 from jaxq.planning.integer.ops import IntegerOp
+from jaxq.planning.litert_limits import overflow_of
 from jaxq.runtime import integer_kernels
 from jaxq.runtime.litert import forms, products
 from jaxq.runtime.litert.arithmetic import Arithmetic, on_grid
@@ -36,6 +37,9 @@ def integer_op(op: IntegerOp, operands: Sequence[Any], result: Any) -> Any:
     """`result` is that of jaxq's own op. XLA computes it only if a gradient needs it."""
     if not forms.has_own_arithmetic(op):
         return result
+    # Calibration may have widened a grid since `prepare` checked this, and a call may have larger inputs.
+    if problem := overflow_of(op, max(q.dtype.bits for q in (*operands, result))):
+        raise ValueError(f"LiteRT cannot run the site {op.name!r}: {problem}")
     coded = [Coded(codes_of(q), Affine.of(q)) for q in operands]
     return _with_codes(result, forms.on_codes(Arithmetic(), op, coded, Affine.of(result)).codes, op)
 

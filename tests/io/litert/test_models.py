@@ -110,14 +110,28 @@ def test_a_recurrent_network_is_unrolled(path):
     np.testing.assert_array_equal(saved(path, model, [W, W.T, W[::-1]], x), run(loaded(path), x))
 
 
-def test_a_cast_to_an_integer_saturates(path):
-    def model(w, x, large):
-        return x @ w, large.astype(jnp.int32), large.astype(jnp.int8).astype(jnp.int32)
+def test_inputs_that_are_sliced_and_joined_can_be_codes(path):
+    expected = saved(path, lambda w, x, y: jnp.concatenate([x[:, :3], y[:, 3:]], 1) @ w, W, X, -X, codes=True)
+    ends = (interpreter := loaded(path)).get_input_details()[0], interpreter.get_output_details()[0]
+    (scale, zero_point), (out_scale, out_zero_point) = (details["quantization"] for details in ends)
+    codes = run(interpreter, *(np.rint(x / scale + zero_point).clip(-128, 127) for x in (X, -X)))
+    np.testing.assert_array_equal((np.float32(codes) - out_zero_point) * np.float32(out_scale), expected)
+    with pytest.raises(ValueError, match="codes=True needs one grid for 'x'"):
+        saved(path, lambda w, x: jnp.concatenate([x[:, :3], jnp.ones((5, 5))], 1) @ w, W, X, codes=True)
 
-    w, x, large = normal(0, 4, 4), normal(1, 2, 4), np.float32([-1e10, -200, -1.5, np.nan, 200, 1e10])
-    plan, qstate = calibrated(model, w, x, large, recipe=recipe())
-    jaxq.litert.save(path, plan, plan.convert(w, qstate), x, large)
-    np.testing.assert_array_equal(run(loaded(path), x, large)[1:], jax.jit(model)(w, x, large)[1:])
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", [(1, 257, 256, 8), (1, 65_537, 1, 8)])
+def test_a_mean_that_could_overflow_is_refused(shape):
+    def model(w, x):
+        return (x @ w).mean((1, 2))
+
+    large, wide = jax.ShapeDtypeStruct(shape, np.float32), recipe(activations=jaxq.qint16)
+    with pytest.raises(ValueError, match=r"test_models.py.* could overflow"):
+        jaxq.prepare(model, W, large, recipe=wide)
+    plan, qstate = calibrated(model, W, X.reshape(1, 5, 1, 8), recipe=wide)
+    with pytest.raises(ValueError, match=r"'params/mean'.* could overflow"):
+        jax.eval_shape(plan.apply, W, qstate, large)
 
 
 def test_codes_in_and_out_under_the_names_that_were_asked_for(path):
@@ -129,7 +143,7 @@ def test_codes_in_and_out_under_the_names_that_were_asked_for(path):
     codes = runner(audio=np.int8(np.rint(X / scale + zero_point).clip(-128, 127)))["scores"]
     np.testing.assert_array_equal((np.float32(codes) - out_zero_point) * np.float32(out_scale), expected)
     assert not float_operators(path)
-    with pytest.raises(ValueError, match="codes=True needs a grid for 'x'"):
+    with pytest.raises(ValueError, match="codes=True needs one grid for 'x'"):
         saved(path, lambda w, x: jnp.sin(x) @ w, W, X, codes=True)
     with pytest.raises(ValueError, match=r"input_names must be 1 different names, in the place of \['x'\]"):
         saved(path, lambda w, x: x @ w, W, X, input_names=["a", "b"])
@@ -222,6 +236,9 @@ def test_a_recipe_that_it_cannot_run_is_refused(options, message):
         (lambda h: jnp.sort(h), "sort, at .*test_models.py:\\d+.*no translation"),
         (lambda h: lax.while_loop(lambda h: h.sum() < 9, jnp.exp, h), "while, at"),
         (lambda h: jax.image.resize(h, (5, 16), "linear"), r"add the rule \('params/resize', None\)"),
+        (lambda h: lax.reduce_window(h, -np.inf, lax.max, (1, 2), (1, 1), "VALID", None, (1, 2)), "no dilation"),
+        (lambda h: jnp.pad(h.reshape(5, 1, 1, 2, 2, 2), 1), "up to five axes"),
+        (lambda h: h * (h.argmax(1, keepdims=True) & 1), "no bitwise ops"),
         (lambda h: lax.conv(h.reshape(5, 1, 2, 2, 2), jnp.ones((1,) * 5), (1, 1, 1), "SAME"), "one or two spatial"),
     ],
 )
@@ -236,8 +253,13 @@ def test_prepare_knows_the_primitives_that_are_written():
 
 def test_what_save_refuses_leaves_an_earlier_file_as_it_was(path):
     path.write_bytes(b"earlier")
-    with pytest.raises(NotImplementedError, match=r"Cannot write gather, at .*test_models.py:\d+.* in LiteRT: it gath"):
-        saved(path, lambda w, x: (x @ w)[jnp.arange(3), jnp.arange(3)], W, X)
+    with pytest.raises(NotImplementedError, match=r"Cannot write .*test_models.py:\d+.* in LiteRT: .*dropout"):
+        saved(
+            path, lambda w, x: jnp.where(jax.random.bernoulli(jax.random.key(0), 0.5, (5, 8)), x @ w / 0.5, 0) @ w, W, X
+        )
+    with pytest.raises(ValueError, match="example is empty"):
+        plan, qstate = calibrated(lambda w, x: x @ w, W, X, recipe=recipe())
+        jaxq.litert.save(path, plan, plan.convert(W, qstate), X[:0])
     with pytest.raises(ValueError, match="does not have LiteRT's arithmetic"):
         saved(path, lambda w, x: x @ w, W, X, recipe=FULL)
     assert path.read_bytes() == b"earlier"
