@@ -71,6 +71,8 @@ def _of_primitive(node: Node) -> str | None:
         return "its pools have no dilation. Write it as a convolution."
     if node.name == "pad" and len(node.outputs[0].shape) > 5:
         return "it pads arrays of up to five axes. Merge some of the others first."
+    if node.name in ("div", "pow") and types & {np.dtype(np.uint32), np.dtype(np.int64)}:
+        return "it has this op only for integers that int32 can hold. Cast the operands to int32."
     if node.name in ("and", "or", "not") and types != {np.dtype(bool)}:
         return "it has no bitwise ops on integers. Write it with comparisons."
     return None

@@ -130,7 +130,7 @@ def gather(b: Writer, node: Node, x: Tensor, indices: Tensor) -> Tensor:
         return [(a, indices[..., i], shape[a] - sizes[a]) for i, a in enumerate(numbers.start_index_map)]
 
     def places(indices: Array) -> Array:
-        fixed = sum(np.ix_(*(np.arange(sizes[axis], dtype=np.int32) * strides[axis] for axis in picked))).ravel()
+        fixed = np.ravel(sum(np.ix_(*(np.arange(sizes[axis], dtype=np.int32) * strides[axis] for axis in picked))))
         for axis, along in zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims):
             fixed = fixed + np.indices((*indices.shape[:-1], 1), np.int32, sparse=True)[along] * strides[axis]
         terms = [fixed] if fixed.any() else []

@@ -239,6 +239,7 @@ def test_a_recipe_that_it_cannot_run_is_refused(options, message):
         (lambda h: lax.reduce_window(h, -np.inf, lax.max, (1, 2), (1, 1), "VALID", None, (1, 2)), "no dilation"),
         (lambda h: jnp.pad(h.reshape(5, 1, 1, 2, 2, 2), 1), "up to five axes"),
         (lambda h: h * (h.argmax(1, keepdims=True) & 1), "no bitwise ops"),
+        (lambda h: h * lax.div(h.astype(np.uint32), np.uint32(3)), "Cast the operands to int32"),
         (lambda h: lax.conv(h.reshape(5, 1, 2, 2, 2), jnp.ones((1,) * 5), (1, 1, 1), "SAME"), "one or two spatial"),
     ],
 )
