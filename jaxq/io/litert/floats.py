@@ -133,7 +133,7 @@ def gather(b: Writer, node: Node, x: Tensor, indices: Tensor) -> Tensor:
         fixed = np.ravel(sum(np.ix_(*(np.arange(sizes[axis], dtype=np.int32) * strides[axis] for axis in picked))))
         for axis, along in zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims):
             fixed = fixed + np.indices((*indices.shape[:-1], 1), np.int32, sparse=True)[along] * strides[axis]
-        terms = [fixed] if fixed.any() else []
+        terms: list[Any] = [fixed] if fixed.any() else []
         for axis, start, last in (each for each in starts(indices.astype(np.int32)) if each[0] in picked):
             clipped = start[..., None].clip(0, last)
             terms.append(clipped * strides[axis] if strides[axis] > 1 else clipped)
