@@ -184,7 +184,7 @@ def training() -> None:
             step, moments = adam_step(lambda both, x, plan=plan: plan.apply(*both, x), x)
             trained = params, plan.calibrate(params, [x])
             work[str(target)] = repeated(step, trained, moments(trained))
-        times = race(work, 15)
+        times = race(work, 41)
         print_row(f"{name}, {list(shape)}", f"{times['litert'] / times['None']:.2f}")
 
 
