@@ -4,7 +4,10 @@ use_directory_urls: false # so that site/index.html opens without a server
 theme: { name: readthedocs, highlightjs: false }
 hooks: [docs/hooks.py]
 validation: { anchors: warn, unrecognized_links: warn }
-markdown_extensions: [pymdownx.highlight, pymdownx.superfences]
+extra_css: [style.css]
+markdown_extensions:
+  - pymdownx.highlight: { noclasses: true } # The theme has no colours of its own for code.
+  - pymdownx.superfences
 plugins:
   - mkdocstrings:
       handlers:
@@ -14,8 +17,8 @@ plugins:
             filters: ["!^_"]
             merge_init_into_class: true
             separate_signature: true
+            group_by_category: false
             show_bases: false
-            show_if_no_docstring: true
             show_root_heading: true
             show_root_members_full_path: true
             show_labels: false

@@ -15,7 +15,11 @@ README = (ROOT / "README.md").read_text("utf-8")
 
 def on_config(config):
     """The README's tables of pages are the menu."""
-    config.nav = ["README.md", *re.findall(r"^\| \[[^]]*\]\(docs/([^#)]*)\)", README, re.MULTILINE)]
+    config.nav = ["README.md"]
+    for section, rows in re.findall(r"^\| (\w+) \| Topic \|\n(.*?)\n\n", README, re.MULTILINE | re.DOTALL):
+        pages = re.findall(r"^\| \[([^]]*)\]\(docs/([^)]*)\)", rows, re.MULTILINE)
+        config.nav.append({section: [{title: path} for title, path in pages]})
+    config.nav.append({"Project": ["CHANGELOG.md", "CONTRIBUTING.md"]})
 
 
 def on_files(files, config):

@@ -56,7 +56,7 @@ def choose_qparams(
             each end. `"percentile"` covers that share of the magnitudes or, if affine, cuts the rest off each end.
             `"mse"` searches for the range with the least squared error, and is never worse than min-max by that
             measure.
-        percentile: The percentage that the `"percentile"` method covers, above 50 and up to 100.
+        percentile: The percentage that the `"percentile"` method covers, above 50 and up to 100. The default is 99.99.
         scale_dtype: The type in which the scales are stored, as in `QParams`. Defaults to float32.
 
     Returns:

@@ -42,7 +42,7 @@ class Observer:
         block_size: Maps an axis to a size, for one scale per block. The last block may be short.
         method: A method of `choose_qparams`, or `"moving_average"` for a moving average of each batch's min-max.
             `"percentile"` and `"mse"` keep a histogram of 16 KiB per scale.
-        percentile: The percentage that the `"percentile"` method covers, above 50 and up to 100.
+        percentile: The percentage that the `"percentile"` method covers, above 50 and up to 100. The default is 99.99.
         momentum: The share of the moving average that is kept at each batch, from 0 up to but not including 1.
 
     Examples:

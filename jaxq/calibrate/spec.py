@@ -32,7 +32,7 @@ class Spec:
             `"weighted"`, which is `"mse"` with each error weighted by the energy of the input that it multiplies.
             `"signed"` fits each scale to that error by least squares, and lets it be negative, so that a block's
             largest weight can get the lowest code. The scales of `jaxq.iq4_nl` always may, and its default is `"mse"`.
-        percentile: The share of the values that the method `"percentile"` covers.
+        percentile: The percentage of the values that the `"percentile"` method covers. The default is 99.99.
         dynamic: Whether to take an activation's range from each call's own values, with no calibration.
         multiplier_bits: Stores weights in blocks as a blockwise expansion, Qualcomm's LPBQ. A block's scale is then its
             channel's scale times a multiplier of this many bits. Qualcomm's tools take 4, with `jaxq.qint4`.

@@ -98,19 +98,30 @@ def integer_type(bits: int, signed: bool = True) -> QType:
 
 
 qint2 = QType(2)
+"""Integer codes from -2 to 1."""
 quint2 = QType(2, signed=False)
+"""Integer codes from 0 to 3."""
 qint4 = QType(4)
+"""Integer codes from -8 to 7."""
 quint4 = QType(4, signed=False)
+"""Integer codes from 0 to 15."""
 qint8 = QType(8)
+"""Integer codes from -128 to 127."""
 quint8 = QType(8, signed=False)
+"""Integer codes from 0 to 255."""
 qint16 = QType(16)
+"""Integer codes from -32,768 to 32,767."""
 quint16 = QType(16, signed=False)
+"""Integer codes from 0 to 65,535."""
 qint32 = QType(32)
+"""32-bit integer codes, for biases and the sums of products."""
 float8_e4m3fn = FloatType(8, name="float8_e4m3fn")
 float8_e5m2 = FloatType(8, name="float8_e5m2")
 float4_e2m1fn = FloatType(4, name="float4_e2m1fn")
 nf4 = FloatType(4, name="nf4")
+"""QLoRA's table of sixteen values, which are spaced for normally distributed weights."""
 iq4_nl = FloatType(4, name="iq4_nl")
+"""llama.cpp's table of sixteen values, which lie closer together near zero."""
 binary = QType(1)
 # These are the types whose codes are not integers, by the names that files use.
 FLOAT_TYPES = {str(dtype): dtype for dtype in (float8_e4m3fn, float8_e5m2, float4_e2m1fn, nf4, iq4_nl, binary)}
