@@ -2,7 +2,6 @@
 
 import functools
 import math
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -88,7 +87,9 @@ def _memory() -> int:
     """The bytes that all devices hold together. A CPU's devices share the memory of the machine or its container."""
     if all(limits := [(device.memory_stats() or {}).get("bytes_limit", 0) for device in jax.local_devices()]):
         return sum(limits)
-    machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    import psutil  # It belongs to an extra.
+
+    machine = psutil.virtual_memory().total
     container = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else "max"
     return machine if container == "max" else min(machine, int(container))
 

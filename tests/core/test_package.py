@@ -79,7 +79,8 @@ import sys, jax
 jax.config.update("jax_platforms", "none-such")  # so that any use of a device raises
 import jaxq
 jaxq.plot.staircase
-extras = "IPython equinox flax gguf huggingface_hub jinja2 matplotlib onnx onnx_ir optax sklearn tokenizers torch"
+extras = "IPython equinox flax gguf huggingface_hub jinja2 matplotlib onnx onnx_ir optax psutil"
+extras += " sklearn tokenizers torch"
 assert not set(extras.split()) & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True, cwd=PACKAGE.parent)

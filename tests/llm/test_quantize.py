@@ -87,6 +87,17 @@ def test_its_own_text_is_drawn_from_the_models_predictions_also_as_codes(source,
         texts.write_windows(open_checkpoint(folder), Tokenizer(folder), 24, 32)
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="An accelerator reports its own memory.")
+def test_its_own_text_is_written_within_the_limit_of_a_container(source, tmp_path, monkeypatch):
+    monkeypatch.setattr(texts, "_CONTAINER_LIMIT", limit := tmp_path / "memory.max")
+    folder = open_folder(source)
+    limit.write_text("10000\n")
+    with pytest.raises(ValueError, match="Pass a text"):
+        texts.write_windows(open_checkpoint(folder), Tokenizer(folder), 2, 4)
+    limit.write_text("max\n")
+    assert texts.write_windows(open_checkpoint(folder), Tokenizer(folder), 2, 4).shape == (2, 4)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", tiny.CONFIGS)
 def test_folded_smoothing_keeps_what_a_layer_computes(kind, tmp_path):
