@@ -39,6 +39,9 @@ gpu_device_info {{ {" ".join(f"{name}: {value}" for name, value in _DEVICE.items
 runtime_version {{ major: 13 }}
 dnn_version_info {{ major: 9 minor: 10 }}
 """
+# From JAX 0.12.2, a convolution becomes a fusion that cuDNN takes only where there is a card. Without one, XLA writes a
+# plain loop for it, also in float, and that loop does not compile for int8. This option gives cuDNN's call instead.
+_OPTIONS = {"xla_gpu_experimental_enable_conv_fusion": False}
 
 
 class Program(NamedTuple):
@@ -59,5 +62,5 @@ def compile_for_h100(fn: Callable[..., Any], *args: Any, **jit_options: Any) -> 
     (card,) = topologies.get_topology_desc(platform="cuda", target_config=_TARGET, topology="1x1x1").devices
     on_card = jax.NamedSharding(jax.sharding.Mesh([card], "card"), jax.P())
     args = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=on_card), args)
-    compiled = jax.jit(fn, **jit_options).lower(*args).compile()
+    compiled = jax.jit(fn, **jit_options).lower(*args).compile(_OPTIONS)
     return Program(compiled.as_text(), compiled.memory_analysis().temp_size_in_bytes)

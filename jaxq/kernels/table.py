@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import jax
-from jax import Array
+from jax import Array, lax
 
 from jaxq.core.rounding import rounding_barrier
 from jaxq.core.sizes import at_most, is_symbolic
@@ -36,6 +36,7 @@ class Kernel(NamedTuple):
     # The first of each name's values is used. `python -m tests.device.check` times the others too.
     tuning: Mapping[str, tuple[int, ...]] = {}
     is_pallas: bool = False
+    barrier: Callable[[Array], Array] = rounding_barrier  # It keeps later steps from changing how the result rounds.
 
 
 def _all_of(*tests: Callable[[Any, Matrix], bool]) -> Callable[[Any, Matrix], bool]:
@@ -77,6 +78,8 @@ FLOAT_INPUT = (
     _reduction(_all_of(weight_only.reduces, weight_only.needs_more_than_a_cast), 4),
     # One row gains nothing from a dot. For a dot, XLA before 0.12 also copies the layer out of its stack.
     _reduction(_all_of(weight_only.reduces, _is_out_in), 1),
+    # The usual barrier cannot join this dot, and would be one more pass over the results of many rows.
+    Kernel("weight_copy", CUDA, weight_only.dequantized, weight_only.suits_a_copy, barrier=lax.optimization_barrier),
     Kernel("weight_copy", ACCELERATORS, weight_only.dequantized, weight_only.suits_a_copy),
     Kernel("dot_on_codes", CUDA, functools.partial(weight_only.dot_on_codes, on_cuda=True), weight_only.suits_codes),
     Kernel("dot_on_codes", ACCELERATORS, weight_only.dot_on_codes, weight_only.suits_codes),
@@ -137,7 +140,7 @@ def run(kernel: Kernel, x: Array | Matrix, w: Matrix, **options: Any) -> Array:
         result = kernel.compute(x, w if kernel.platforms == CPU else w.in_bytes(), **tuning, **options)
     # Nothing fuses into a Pallas kernel, so its result needs no rounding barrier, which would be one more pass. The
     # result of two quantized operands gets its barrier together with their scales.
-    return result if kernel.is_pallas or isinstance(x, Matrix) else rounding_barrier(result)
+    return result if kernel.is_pallas or isinstance(x, Matrix) else kernel.barrier(result)
 
 
 def by_platform(x: Array | Matrix, w: Matrix) -> dict[str, Callable[[Any, Matrix], Array]]:
