@@ -1,5 +1,6 @@
 """Float32 arithmetic that XLA cannot rewrite, so that results do not depend on how a program was compiled."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -75,3 +76,22 @@ def divide(x: Array, divisor: Any) -> Array:
         # These versions optimize the select away when x is a constant. On a CPU their barrier costs nothing.
         divisor = lax.platform_dependent(divisor, cpu=lax.optimization_barrier, default=lambda d: d)
     return jnp.where(is_number, x, np.float32(0)) / divisor
+
+
+def divide_as_a_cpu(x: Array, divisor: Any) -> Array:
+    """A `divide` that rounds to nearest on an accelerator too, whose own quotient can be off in its last two bits."""
+    quotient = divide(x, divisor)
+    return lax.platform_dependent(quotient, x, jnp.float32(divisor), cpu=lambda q, *_: q, default=corrected_quotient)
+
+
+def corrected_quotient(quotient: Array, x: Array, divisor: Array) -> Array:
+    """Adds what `quotient` leaves over. Products of 12-bit halves are exact, whether or not they join an FMA."""
+
+    def halves(value: Array) -> tuple[Array, Array]:
+        high = lax.bitcast_convert_type(lax.bitcast_convert_type(value, jnp.int32) & -(2**12), jnp.float32)
+        return high, value - high
+
+    for a, b in itertools.product(halves(quotient), halves(divisor)):
+        x -= a * b
+    corrected = quotient + x / divisor
+    return jnp.where(jnp.isfinite(corrected), corrected, quotient)

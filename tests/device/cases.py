@@ -12,6 +12,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 import jaxq
 from benchmarks.workloads import BLOCK_PRODUCTS
 from jaxq import qint2, qint4, qint8, qint16, qint32, quint4, quint8, quint16
+from jaxq.core.rounding import divide_as_a_cpu
 from jaxq.runtime.litert.fixed_point import ratio
 from tests import oracle
 from tests.float_types import helpers as small
@@ -387,6 +388,12 @@ def litert_cases():
     scales[2] += 0.01  # Every multiplier is then below a half, as those of real layers are.
     operands = (scales, np.float64(scales)), (sums, sums)
     yield "LiteRT's multipliers", case(lambda s, sums: ratio(*s)(sums), requantized, *operands, tolerance=0)
+
+    # These inputs lie on the ties between codes, or one float32 away, where an approximate division moves a code.
+    steps = f32(rng.uniform(0.001, 0.02, 100_001))
+    near_ties = (f32(rng.integers(-(2**15), 2**15, steps.size) + 0.5) * steps).view(np.int32)
+    near_ties = (near_ties + rng.integers(-1, 2, steps.size, np.int32)).view(f32)
+    yield "LiteRT's division", Case(divide_as_a_cpu, (near_ties, steps), np.float64(near_ties / steps), tolerance=0)
 
     def network(params, x):
         h = jax.lax.conv_general_dilated(x, params[0], (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))

@@ -15,7 +15,7 @@ from jaxq.core.granularity import Shape
 from jaxq.core.qparams import QParams
 from jaxq.core.qtensor import QTensor, codes_of, grid_of
 from jaxq.core.qtype import QType
-from jaxq.core.rounding import divide, rounding_barrier
+from jaxq.core.rounding import divide_as_a_cpu, rounding_barrier
 from jaxq.planning.integer.ops import IntegerOp
 from jaxq.runtime import integer_kernels
 
@@ -135,6 +135,6 @@ def channel_scales(weight: Any, summed: Shape) -> Array | None:
 def bias_codes(bias: Any, scale: Array) -> Array:
     """A bias in units of its sums' `scale`. The stored codes are in those, unless dropout has stretched the input."""
     if not isinstance(bias, QTensor):
-        return jnp.round(divide(bias, scale)).clip(-(2**30), 2**30).astype(jnp.int32)
+        return jnp.round(divide_as_a_cpu(bias, scale)).clip(-(2**30), 2**30).astype(jnp.int32)
     codes, own = codes_of(bias), grid_of(bias).step
     return jnp.where(own == scale, codes, bias_codes(rounding_barrier(codes.astype(jnp.float32) * own), scale))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxq.core.qtensor import QTensor, assemble, codes_of, grad_carrier_of, grid_of
-from jaxq.core.rounding import divide, widen
+from jaxq.core.rounding import divide_as_a_cpu, widen
 from jaxq.graph.nodes import Node
 from jaxq.kernels.sliding import Window
 from jaxq.ops.conv_lowering import Convolution
@@ -29,7 +29,7 @@ def _with_codes(q: QTensor, codes: Array, op: IntegerOp | None = None) -> QTenso
 def quantized(x: Array, q: QTensor) -> QTensor:
     """`q` is `x` as jaxq quantizes it. LiteRT rounds ties away from zero."""
     grid = Affine.of(q)
-    steps = lax.round(divide(lax.stop_gradient(widen(x)), grid.scale).clip(-(2**17), 2**17))
+    steps = lax.round(divide_as_a_cpu(lax.stop_gradient(widen(x)), grid.scale).clip(-(2**17), 2**17))
     return _with_codes(q, on_grid(steps.astype(jnp.int32), grid).codes)
 
 
