@@ -65,7 +65,7 @@ def float8_matmul(layout: str) -> Product:
 
 def products() -> Iterator[Product]:
     yield from (weight_only(8, layout, rows) for layout in LAYOUTS for rows in (1, 16))
-    yield from (weight_only(4, layout, rows) for layout in LAYOUTS for rows in (1, 4, 16, 512))
+    yield from (weight_only(4, layout, rows) for layout in LAYOUTS for rows in (1, 2, 16, 512))
     yield from (weight_only(bits, "[out, in]", rows, pallas=True) for bits in (4, 8) for rows in (16, 256))
     yield from map(integer_matmul, LAYOUTS)
     yield from (float_weights(name, "[out, in]", rows) for name in FLOAT_FORMATS for rows in (1, 4, 16))

@@ -23,7 +23,7 @@ TOLERANCE = 2**-7
 
 
 def products() -> Iterator[tuple[str, int, Callable[[], Workload]]]:
-    for rows, name in (1, "int4"), (4, "int4"), (16, "int4"), (256, "int4"), (1, "int8"):
+    for rows, name in *((rows, "int4") for rows in (1, 2, 4, 16, 256)), (1, "int8"), (4, "NF4"):
         yield f"{rows} x {name}", rows, functools.partial(weight_only, rows, name)
     if ON_CPU:
         yield "1 x int4, `[in, out]`", 1, functools.partial(weight_only, 1, "int4", "[in, out]")

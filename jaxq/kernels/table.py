@@ -72,10 +72,10 @@ FLOAT_INPUT = (
     # With more rows than these, arithmetic dominates a product and a copy of the weights matters little.
     Kernel("mosaic_gpu", CUDA, mosaic_gpu.product, _all_of(pallas.takes, mosaic_gpu.takes), 256, _HOPPER, True),
     Kernel("mosaic_tpu", TPU, mosaic_tpu.product, _all_of(pallas.takes, mosaic_tpu.takes), 256, {}, True),
-    # In a reduction, each row costs one more multiply-add per weight, outside the tensor cores. For `[in, out]` weights
-    # it also writes partial sums to memory.
-    _reduction(_all_of(weight_only.reduces, weight_only.has_no_cast, _is_out_in), 16),
-    _reduction(_all_of(weight_only.reduces, weight_only.needs_more_than_a_cast), 4),
+    # In a reduction, each row costs one more multiply-add per weight, outside the tensor cores. On an H200, two rows
+    # take about as long as a dot on the codes, and four as long as a dot on a copy of the weights.
+    _reduction(_all_of(weight_only.reduces, weight_only.has_no_cast), 4),
+    _reduction(_all_of(weight_only.reduces, weight_only.needs_more_than_a_cast), 2),
     # One row gains nothing from a dot. For a dot, XLA before 0.12 also copies the layer out of its stack.
     _reduction(_all_of(weight_only.reduces, _is_out_in), 1),
     # The usual barrier cannot join this dot, and would be one more pass over the results of many rows.
@@ -106,7 +106,6 @@ QUANTIZED_INPUT = (
         integer.has_exact_sums,
     ),
     # A dot would first write 4-bit weights out to memory.
-    _decoded_reduction(_all_of(weight_only.reduces, weight_only.has_no_cast, _is_out_in), 16),
     _decoded_reduction(_all_of(weight_only.reduces, lambda x, w: w.dtype.bits <= 4), 4),
     Kernel("float_dot", ACCELERATORS, both.one_dot, both.suits_one_dot),
     Kernel("dot_per_block", ACCELERATORS, both.dot_per_block, both.suits_dot_per_block),

@@ -28,9 +28,9 @@ def fused_dot(program):
     [
         *((8, layout, rows, 0.6) for layout in LAYOUTS for rows in (1, 16)),
         (4, OUT_IN, 1, 0.4),
-        (4, OUT_IN, 4, 0.5),
+        (4, OUT_IN, 2, 0.4),
         (4, IN_OUT, 1, 0.4),
-        (4, IN_OUT, 4, 0.7),
+        (4, IN_OUT, 2, 0.5),
     ],
 )
 def test_few_rows_read_little_but_the_codes(bits, layout, rows, most):

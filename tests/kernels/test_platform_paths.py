@@ -26,8 +26,8 @@ only_cuda = pytest.mark.parametrize("implementation", ["cuda"], indirect=True)
     "rows, depth, dtype, block, pack_outputs",
     [
         (1, 192, quint8, None, False),
-        (4, 330, quint4, 64, False),
-        (3, 512, qint2, 256, False),
+        (2, 330, quint4, 64, False),
+        (2, 512, qint2, 256, False),
         (2, 96, qint4, 32, True),
         (1, 128, quint4, None, True),
     ],
