@@ -85,7 +85,11 @@ def divide_as_a_cpu(x: Array, divisor: Any) -> Array:
 
 
 def corrected_quotient(quotient: Array, x: Array, divisor: Array) -> Array:
-    """Adds what `quotient` leaves over. Products of 12-bit halves are exact, whether or not they join an FMA."""
+    """Refines an approximate `x / divisor` by adding the remainder, `x - quotient * divisor`, over the divisor.
+
+    Float32 would round that product and lose the remainder. So both factors are split into halves of 12 bits, whose
+    four products are exact.
+    """
 
     def halves(value: Array) -> tuple[Array, Array]:
         high = lax.bitcast_convert_type(lax.bitcast_convert_type(value, jnp.int32) & -(2**12), jnp.float32)

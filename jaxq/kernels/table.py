@@ -72,13 +72,15 @@ FLOAT_INPUT = (
     # With more rows than these, arithmetic dominates a product and a copy of the weights matters little.
     Kernel("mosaic_gpu", CUDA, mosaic_gpu.product, _all_of(pallas.takes, mosaic_gpu.takes), 256, _HOPPER, True),
     Kernel("mosaic_tpu", TPU, mosaic_tpu.product, _all_of(pallas.takes, mosaic_tpu.takes), 256, {}, True),
-    # In a reduction, each row costs one more multiply-add per weight, outside the tensor cores. On an H200, two rows
-    # take about as long as a dot on the codes, and four as long as a dot on a copy of the weights.
+    # In a reduction, each row costs one more multiply-add per weight, outside the tensor cores. On an H200, four
+    # rows of int4 took twice as long as a dot on the codes, and as long as a dot of many rows on a copy of the weights.
+    # Both limits are inferred from those times.
     _reduction(_all_of(weight_only.reduces, weight_only.has_no_cast), 4),
     _reduction(_all_of(weight_only.reduces, weight_only.needs_more_than_a_cast), 2),
     # One row gains nothing from a dot. For a dot, XLA before 0.12 also copies the layer out of its stack.
     _reduction(_all_of(weight_only.reduces, _is_out_in), 1),
-    # The usual barrier cannot join this dot, and would be one more pass over the results of many rows.
+    # XLA does not fuse `rounding_barrier` into this dot, so it would read and write the whole result once more.
+    # An optimization barrier also keeps later steps out of the dot, and moves no data.
     Kernel("weight_copy", CUDA, weight_only.dequantized, weight_only.suits_a_copy, barrier=lax.optimization_barrier),
     Kernel("weight_copy", ACCELERATORS, weight_only.dequantized, weight_only.suits_a_copy),
     Kernel("dot_on_codes", CUDA, functools.partial(weight_only.dot_on_codes, on_cuda=True), weight_only.suits_codes),
